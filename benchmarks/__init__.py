@@ -1,0 +1,1 @@
+"""Workloads, and measurements of the planner on them."""
