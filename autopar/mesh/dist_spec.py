@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias, final
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from autopar.errors import SpecError
 from autopar.mesh.layout import Axes, Layout, Shape, replicated
@@ -81,15 +81,13 @@ class DistSpec:
         """The spec of an array of rank `ndim` that has a `NamedSharding`, or lies on one device."""
         if not is_int(ndim) or ndim < 0:
             raise SpecError(f"ndim is the array's number of dimensions, 0 or more; got {ndim!r}")
-        if isinstance(sharding, SingleDeviceSharding):
+        if isinstance(sharding, NamedSharding):
+            full = sharding.spec.update(partitions=padded_entries(sharding.spec, ndim))
+            return cls.from_shard_spec(sharding.mesh, full)
+        if isinstance(sharding, Sharding) and len(sharding.device_set) == 1:
             mesh = jax.sharding.Mesh(np.array(list(sharding.device_set)), ("d0",))
             return spec_of(ProcessMesh.from_jax(mesh), replicated(int(ndim)))
-        if not isinstance(sharding, NamedSharding):
-            raise SpecError(
-                f"a {type(sharding).__name__} names no mesh; give a NamedSharding, or use DistSpec.from_shard_spec"
-            )
-        full = sharding.spec.update(partitions=padded_entries(sharding.spec, ndim))
-        return cls.from_shard_spec(sharding.mesh, full)
+        raise SpecError(f"{sharding!r} names no mesh; give a NamedSharding, or use DistSpec.from_shard_spec")
 
     @property
     def mesh(self) -> ProcessMesh:
