@@ -1,0 +1,22 @@
+"""The errors that bad input raises."""
+
+from collections.abc import Sequence
+
+
+class AutoparError(Exception):
+    """The base of every error that autopar raises for bad input."""
+
+
+class SpecError(AutoparError, ValueError):
+    """A mesh or spec is malformed, or does not fit the array that it is given for."""
+
+
+class PlanError(AutoparError, ValueError):
+    """A function cannot be planned as asked, or a plan cannot run on what it was given."""
+
+
+def listing(summary: str, problems: Sequence[str]) -> str:
+    """One message for all `problems`, so that the user can mend them in one go."""
+    if len(problems) == 1:
+        return f"{summary}: {problems[0]}"
+    return "\n  ".join([f"{summary}:", *problems])
