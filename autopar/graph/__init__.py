@@ -1,0 +1,1 @@
+"""A traced function as a graph of ops, each described by a factor rule."""

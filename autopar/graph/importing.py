@@ -1,0 +1,197 @@
+"""Turns a jaxpr into a block: calls inlined, pins read, and a rule and a phase for each op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.sharding import NamedSharding
+
+from autopar.errors import PlanError, SpecError
+from autopar.graph import compat
+from autopar.graph.ir import Block, Op, OpKind, Phase, Value
+from autopar.graph.origin import Origin
+from autopar.graph.rules import find_rule
+from autopar.graph.rules.base import Call, Rule, Work, identity
+from autopar.mesh.pins import Pin, resolve_pin
+from autopar.mesh.process_mesh import ProcessMesh
+
+# Primitives that only call another jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+_PINS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
+
+
+def value_of(aval: Any, constant: Any = None) -> Value:
+    if not isinstance(aval, jax.core.ShapedArray):
+        return Value((), None)
+    return Value(tuple(map(int, aval.shape)), aval.dtype, constant)
+
+
+def import_block(jaxpr: Any, inputs: Sequence[Value], mesh: ProcessMesh, caller: Origin | None = None) -> Block:
+    """`inputs` stand for the jaxpr's inputs. Those that are constants do not become inputs of the block."""
+    importer = _Importer(mesh)
+    outputs = importer.inline(jaxpr, inputs, caller, None)
+    _assign_phases(importer.ops, importer.marks)
+    return Block([value for value in inputs if value.constant is None], importer.ops, outputs)
+
+
+def pinned_mesh(jaxpr: Any) -> Any | None:
+    """The JAX mesh of the first constraint or `shard_map` that names one."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        if eqn.primitive.name == "shard_map":
+            return eqn.params["mesh"]
+        if isinstance(sharding := eqn.params.get(_PINS.get(eqn.primitive.name, "")), NamedSharding):
+            return sharding.mesh
+        for inner in core.jaxprs_in_params(eqn.params):
+            if (mesh := pinned_mesh(inner)) is not None:
+                return mesh
+    return None
+
+
+def _assign_phases(ops: Sequence[Op], marks: Sequence[Phase | None]) -> None:
+    """An op that differentiation did not mark joins the pass before it, or is the update if it follows a backward."""
+    following: list[Phase | None] = [None]
+    for mark in reversed(marks):
+        following.append(mark or following[-1])
+    previous = Phase.FORWARD
+    for op, mark, after in zip(ops, marks, following[:0:-1], strict=True):
+        previous = mark or previous
+        op.phase = Phase.UPDATE if previous is Phase.BACKWARD and after is not Phase.BACKWARD else previous
+
+
+def _mark(name_stack: Any, inherited: Phase | None) -> Phase | None:
+    transforms = [entry.name for entry in name_stack.stack if type(entry).__name__ == "Transform"]
+    if inherited is Phase.BACKWARD or "transpose" in transforms:
+        return Phase.BACKWARD
+    return Phase.FORWARD if "jvp" in transforms else inherited
+
+
+class _Importer:
+    def __init__(self, mesh: ProcessMesh) -> None:
+        self.mesh = mesh
+        self.ops: list[Op] = []
+        self.marks: list[Phase | None] = []
+        self.rules: dict[Rule, Rule] = {}
+
+    def inline(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin | None, mark: Phase | None) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(jaxpr)
+        values = {var: value_of(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [value_of(a.aval, a.val) if isinstance(a, core.Literal) else values[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            names = eqn.source_info.name_stack
+            origin = Origin(eqn.source_info.traceback, caller.name_stack + names if caller else names, caller)
+            outputs = self._equation(eqn, read(eqn.invars), origin, _mark(names, mark))
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    def _equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS:
+            if name == "remat2" and params["differentiated"] and params["prevent_cse"] is not False:
+                # Without the barrier XLA would merge the recomputation with the forward pass.
+                inputs = self._barrier(inputs, origin, mark)
+            return self.inline(params[_CALLS[name]], inputs, origin, mark)
+        if name == "optimization_barrier":
+            return self._barrier(inputs, origin, mark)
+        if name in _PINS:
+            return [self._pin(inputs[0], params[_PINS[name]], origin, mark)]
+        if name == "device_put" and all(d is None or isinstance(d, NamedSharding) for d in params["devices"]):
+            pairs = zip(inputs, params["devices"], strict=True)
+            return [value if target is None else self._pin(value, target, origin, mark) for value, target in pairs]
+        op = Op(name, OpKind.PLAIN, inputs, [value_of(var.aval) for var in eqn.outvars], origin)
+        try:
+            if not self._describe_control_flow(op, params):
+                self._describe(op, eqn)
+        except SpecError as error:
+            if op.name in ("scan", "while", "cond"):
+                raise
+            raise SpecError(f"{origin.line()}: {error}") from None
+        self._add(op, mark)
+        return op.outputs
+
+    def _add(self, op: Op, mark: Phase | None) -> None:
+        self.ops.append(op)
+        self.marks.append(mark)
+
+    def _barrier(self, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
+        fenced = {value: value.like() for value in inputs if value.constant is None and value.dtype is not None}
+        self._add(Op("barrier", OpKind.BARRIER, list(fenced), list(fenced.values()), origin), mark)
+        return [fenced.get(value, value) for value in inputs]
+
+    def _pin(self, value: Value, sharding: Any, origin: Origin, mark: Phase | None) -> Value:
+        try:
+            pin = resolve_pin(sharding, self.mesh, value.shape)
+        except SpecError as error:
+            raise SpecError(f"{origin.line()}: {error}") from None
+        rule = identity(value.shape, (0,), (0,), linear=False)
+        op = Op("pin", OpKind.PIN, [value], [value.like()], origin, rule, pin=pin if all(value.shape) else None)
+        self._add(op, mark)
+        return op.outputs[0]
+
+    def _describe_control_flow(self, op: Op, params: Any) -> bool:
+        if op.name == "scan":
+            consts, carried = compat.scan_counts(params)
+            op.params = {"consts": consts, "carried": carried} | {k: params[k] for k in ("length", "reverse", "unroll")}
+            jaxprs = [params["jaxpr"]]
+        elif op.name == "cond" and params.get("branches_platforms") is None:
+            jaxprs = params["branches"]
+        elif op.name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+            op.params = {"test_consts": params["cond_nconsts"], "consts": params["body_nconsts"]}
+            jaxprs = [params["cond_jaxpr"], params["body_jaxpr"]]
+        else:
+            return False
+        if any(value.dtype is None for value in (*op.inputs, *op.outputs)):
+            return False
+        op.kind = OpKind(op.name)
+        # The scopes start afresh in a body, because lowering re-enters them through the op itself.
+        caller = Origin(op.origin.traceback, type(op.origin.name_stack)(), op.origin.caller)
+        op.bodies = tuple(import_block(j, [value_of(aval) for aval in j.in_avals], self.mesh, caller) for j in jaxprs)
+        return True
+
+    def _describe(self, op: Op, eqn: Any) -> None:
+        op.primitive = eqn.primitive
+        # The planner places every result, so shardings that tracing copied from an operand's type must go.
+        op.params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
+        call = Call(op.inputs, op.outputs, op.params)
+        if op.name == "shard_map":
+            op.kind = OpKind.MANUAL
+            op.rule, op.pin = self._manual_rule(call)
+            return
+        if self.mesh.size > 1 and op.name.startswith("debug_") and _is_ordered(op.params):
+            raise PlanError(f"{op.origin.line()}: JAX cannot order debug output on several devices; drop ordered=True")
+        rule = find_rule(eqn.primitive, call)
+        if rule is None:
+            op.kind, rule = OpKind.UNKNOWN, call.whole()
+        op.rule = self.rules.setdefault(rule, rule)
+
+    def _manual_rule(self, call: Call) -> tuple[Rule, Pin]:
+        """A factor per mesh axis, pinned to that axis, leaves the one strategy that the user wrote."""
+
+        def dims(values: Sequence[Value], specs: Sequence[Any]) -> Any:
+            shardings = [NamedSharding(call.params["mesh"], spec) for spec in specs]
+            pins = [resolve_pin(s, self.mesh, value.shape) for value, s in zip(values, shardings, strict=True)]
+            return tuple(tuple(axes or () for axes in pin) for pin in pins)
+
+        operands, results = dims(call.operands, call.params["in_specs"]), dims(call.results, call.params["out_specs"])
+        pin = tuple((axis,) if size > 1 else () for axis, size in enumerate(self.mesh.shape))
+        return Rule(operands, results, self.mesh.shape, work=Work.KERNEL), pin
+
+
+def _is_ordered(params: Any) -> bool:
+    return bool(params.get("ordered")) or "Ordered" in type(params.get("effect")).__name__

@@ -1,0 +1,130 @@
+"""The graph: values, the ops between them, and the blocks that hold the ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from autopar.graph.origin import Origin
+from autopar.graph.rules.base import Rule
+from autopar.mesh.layout import Shape
+from autopar.mesh.pins import Pin
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class Role(StrEnum):
+    STATE = "state"  # comes back in the result, in the same spec
+    INPUT = "input"  # fed from the host on every step
+    RESIDENT = "resident"  # stays on the devices
+
+
+class OpKind(StrEnum):
+    PLAIN = "plain"
+    UNKNOWN = "unknown"  # a primitive with no rule, which runs replicated
+    MANUAL = "manual"  # the user's own shard_map
+    PIN = "pin"
+    BARRIER = "barrier"
+    SCAN = "scan"
+    WHILE = "while"
+    COND = "cond"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    shape: Shape
+    dtype: Any  # None for what is not an array: a token or a mutable reference
+    constant: Any = None  # the data, if it is part of the program; it is then on every device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.dtype is not None else 0
+
+    def like(self) -> Value:
+        return Value(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        return describe_array(self.shape, self.dtype)
+
+
+def describe_array(shape: Shape, dtype: Any) -> str:
+    name = str(dtype)
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        name = name.replace(long, short)
+    return f"{name}[{','.join(map(str, shape))}]"
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One equation. Barriers and control flow have no rule: each value that they pass on is decided alone."""
+
+    name: str
+    kind: OpKind
+    inputs: list[Value]
+    outputs: list[Value]
+    origin: Origin
+    rule: Rule | None = None
+    primitive: Any = None
+    params: Mapping[str, Any] = field(default_factory=dict)
+    pin: Pin | None = None  # per factor of the rule
+    bodies: tuple[Block, ...] = ()
+    phase: Phase = Phase.FORWARD
+
+    @property
+    def trips(self) -> int:
+        """How often a body runs. Where that depends on the data, it counts once."""
+        return self.params["length"] if self.kind is OpKind.SCAN else 1
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those in loops and branches too."""
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.walk()
+
+    def stages(self) -> dict[Op, int]:
+        """Numbers the runs of ops that share a phase. A value lives long when it crosses from one to another."""
+        stages: dict[Op, int] = {}
+        stage, phase = -1, None
+        for op in self.ops:
+            stage += op.phase is not phase
+            stages[op], phase = stage, op.phase
+        return stages
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """One leaf of the arguments."""
+
+    path: str
+    role: Role
+    pin: Pin | None = None
+    donated: bool = False
+    result: int | None = None  # the leaf of the result that leaves in the same spec
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    path: str
+    pin: Pin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    body: Block
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]

@@ -1,0 +1,132 @@
+"""The factor rule: how the dimensions of an op's operands and results belong together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from autopar.mesh.layout import Shape
+
+# Per dimension, its factors from the outermost in. A dimension with none is needed whole.
+Dims = tuple[tuple[int, ...], ...]
+Labels = Sequence[Hashable | None]
+
+
+class Work(IntEnum):
+    """What an op costs once XLA has fused it with its neighbours."""
+
+    VIEW = 0  # only changes how an array is indexed, or makes one from nothing
+    MAP = 1  # fuses with both producers and consumers
+    REDUCE = 2  # fuses with producers; its result is stored
+    LOOKUP = 3  # touches only a part of its first operand
+    KERNEL = 4  # reads stored operands and stores its results
+
+
+class Shard(Protocol):
+    """One device's view of an op, for local forms."""
+
+    params: Mapping[str, Any]
+    operand_shapes: Sequence[Shape]  # of the whole arrays
+    result_shapes: Sequence[Shape]  # of this device's blocks
+
+    def bind(self, *blocks: Any, **changed_params: Any) -> Any:
+        """Applies the op's primitive."""
+
+    def offset(self, operand: int, dim: int) -> Any:
+        """Where this device's block of an operand starts."""
+
+
+class Rule(NamedTuple):
+    """An einsum-like description of one op. Splitting a factor splits every dimension that carries it."""
+
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    sizes: tuple[int, ...]  # per factor, the number that its count of blocks must divide
+    reduced: tuple[int, ...] = ()  # the factors that no result carries
+    combine: str = "sum"  # how blocks of a reduced factor combine; only a sum can stay pending
+    linear: tuple[tuple[int, ...], ...] = ()  # groups of operands that a pending sum may pass through together
+    accumulator: int | None = None  # an operand that is added to the reduction, and so must count once
+    work: Work = Work.MAP
+    flops: int = 0  # of matrix multiplications and convolutions only
+    local: Callable[..., Any] | None = None  # (shard, *blocks), where the primitive alone would be wrong on blocks
+    per_shard: bool = False  # XLA would communicate needlessly, so always run it on blocks
+
+
+class Call(NamedTuple):
+    """What a rule is made from. `operands` and `results` have `shape` and `dtype`."""
+
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    params: Mapping[str, Any]
+
+    @property
+    def rank(self) -> int:
+        """The rank of the first operand."""
+        return len(self.operands[0].shape)
+
+    def rule(
+        self,
+        operands: Sequence[Labels],
+        results: Sequence[Labels],
+        limits: Mapping[Hashable, int] | None = None,
+        **traits: Any,
+    ) -> Rule:
+        """Makes a rule from a label per dimension (None: whole). `limits` bound factors below their dimensions."""
+        sizes = dict(limits or {})
+        for labels, array in zip((*operands, *results), (*self.operands, *self.results), strict=True):
+            for label, size in zip(labels, array.shape, strict=True):
+                if label is not None:
+                    sizes[label] = math.gcd(sizes.get(label, 0), size)
+        number = {label: i for i, label in enumerate(label for label, size in sizes.items() if size > 1)}
+        kept = {label for labels in results for label in labels}
+
+        def dims(arrays: Sequence[Labels]) -> tuple[Dims, ...]:
+            return tuple(tuple((number[x],) if x in number else () for x in labels) for labels in arrays)
+
+        reduced = tuple(i for label, i in number.items() if label not in kept)
+        return Rule(dims(operands), dims(results), tuple(sizes[label] for label in number), reduced, **traits)
+
+    def rule_except(self, whole: Sequence[int], **traits: Any) -> Rule:
+        """For arrays of one rank (and scalars) that agree on every dimension but the `whole` ones."""
+        rank = max(len(array.shape) for array in (*self.operands, *self.results))
+        labels = [None if dim in whole else dim for dim in range(rank)]
+        operands, results = ([labels if a.shape else () for a in side] for side in (self.operands, self.results))
+        return self.rule(operands, results, **traits)
+
+    def whole(self) -> Rule:
+        """The rule that splits nothing, which is right for any op."""
+        operands, results = ([[None] * len(a.shape) for a in side] for side in (self.operands, self.results))
+        return self.rule(operands, results, work=Work.KERNEL)
+
+    @property
+    def all_operands(self) -> tuple[tuple[int, ...]]:
+        """The `linear` trait of an op that is linear in its operands taken together."""
+        return (tuple(range(len(self.operands))),)
+
+
+FIRST_OPERAND = ((0,),)
+EITHER_OPERAND = ((0,), (1,))
+
+Maker = Callable[[Call], Rule]
+BUILT_IN: dict[str, Maker] = {}
+
+
+def rule_for(*names: str) -> Callable[[Maker], Maker]:
+    def register(maker: Maker) -> Maker:
+        BUILT_IN.update(dict.fromkeys(names, maker))
+        return maker
+
+    return register
+
+
+@cache
+def identity(shape: Shape, operands: tuple[int, ...], results: tuple[int, ...], linear: bool = True) -> Rule:
+    """Arrays that all share one layout. Factor i is dimension i, and each array adds the given whole leading ones."""
+    own = tuple((dim,) for dim in range(len(shape)))
+    sizes = shape if all(shape) else (1,) * len(shape)
+    sides = [tuple(((),) * extra + own for extra in side) for side in (operands, results)]
+    groups = (tuple(range(len(operands))),) if linear and operands else ()
+    return Rule(sides[0], sides[1], sizes, linear=groups, work=Work.VIEW)

@@ -1,0 +1,72 @@
+"""Ops that work along some dimensions: reductions, running totals, sorting and pooling."""
+
+from functools import partial
+
+import jax.numpy as jnp
+
+from autopar.graph.rules.base import FIRST_OPERAND, Call, Rule, Work, rule_for
+
+
+def _reduction(call: Call, combine: str | None) -> Rule:
+    """Without a collective to `combine` the blocks, the reduced dimensions stay whole."""
+    axes = call.params["axes"] if "axes" in call.params else call.params["dimensions"]
+    if combine in ("max", "min") and jnp.issubdtype(call.results[0].dtype, jnp.complexfloating):
+        combine = None
+    operand = [None if dim in axes and not combine else dim for dim in range(call.rank)]
+    return call.rule(
+        [operand if array.shape else () for array in call.operands],
+        [[dim for dim in range(call.rank) if dim not in axes]] * len(call.results),
+        combine=combine or "sum",
+        linear=FIRST_OPERAND if combine == "sum" else (),
+        work=Work.REDUCE,
+    )
+
+
+rule_for("reduce_sum")(partial(_reduction, combine="sum"))
+rule_for("reduce_max")(partial(_reduction, combine="max"))
+rule_for("reduce_min")(partial(_reduction, combine="min"))
+rule_for("reduce", "reduce_prod", "reduce_xor", "argmax", "argmin")(partial(_reduction, combine=None))
+
+
+def _logical_reduction(call: Call, combine: str) -> Rule:
+    # On booleans "and" is a minimum and "or" a maximum; on integers they are bitwise, and have no collective.
+    return _reduction(call, combine if call.results[0].dtype == bool else None)
+
+
+rule_for("reduce_and")(partial(_logical_reduction, combine="min"))
+rule_for("reduce_or")(partial(_logical_reduction, combine="max"))
+
+
+@rule_for("cumsum")
+def _running_sum(call: Call) -> Rule:
+    return call.rule_except([call.params["axis"]], linear=FIRST_OPERAND, work=Work.KERNEL)
+
+
+@rule_for("cumprod", "cummax", "cummin", "cumlogsumexp")
+def _running(call: Call) -> Rule:
+    return call.rule_except([call.params["axis"]], work=Work.KERNEL)
+
+
+def _ordering(call: Call, parameter: str) -> Rule:
+    return call.rule_except([call.params[parameter] % call.rank], work=Work.KERNEL, per_shard=True)
+
+
+rule_for("sort")(partial(_ordering, parameter="dimension"))
+rule_for("top_k")(partial(_ordering, parameter="axis"))
+rule_for("approx_top_k")(partial(_ordering, parameter="reduction_dimension"))
+
+
+@rule_for(
+    "reduce_window",
+    "reduce_window_max",
+    "reduce_window_min",
+    "reduce_window_sum",
+    "select_and_gather_add",
+    "select_and_scatter",
+    "select_and_scatter_add",
+)
+def _pooling(call: Call) -> Rule:
+    params = call.params
+    steps = [params[name] for name in ("window_dimensions", "window_strides", "base_dilation") if name in params]
+    windowed = [d for d in range(call.rank) if any(params["padding"][d]) or any(step[d] != 1 for step in steps)]
+    return call.rule_except(windowed, work=Work.KERNEL)

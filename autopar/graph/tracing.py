@@ -1,0 +1,157 @@
+"""Traces a function, and describes its boundary: roles, pins, donation and closed-over arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from autopar.errors import AutoparError, PlanError, SpecError, listing
+from autopar.graph import compat
+from autopar.graph.importing import import_block, pinned_mesh, value_of
+from autopar.graph.ir import Argument, Graph, Result, Role, Value
+from autopar.graph.roles import assign_roles
+from autopar.graph.signature import Signature, abstract, argument_numbers, leaves_with_paths
+from autopar.graph.spec_trees import specs_per_argument_leaf, specs_per_leaf
+from autopar.mesh.dist_spec import DistSpec
+from autopar.mesh.pins import Pin, resolve_pin
+from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh
+
+# A closed-over array of this size is planned like an argument, rather than copied into the program of every device.
+_LARGE_CONSTANT_BYTES = 1 << 20
+
+ArgNums = int | Iterable[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boundary:
+    """What the user says about a function's arguments and result."""
+
+    in_specs: Any = None
+    out_specs: Any = None
+    donate_argnums: ArgNums = ()
+    static_argnums: ArgNums = ()
+    state_argnums: ArgNums | None = None
+    input_argnums: ArgNums | None = None
+
+
+class Trace:
+    """A function as a jaxpr. The graph's inputs are the leaves of the arguments, then `large_constants`."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], boundary: Boundary, mesh: ProcessMesh | None):
+        if not callable(fn):
+            raise PlanError(f"the first argument is the function to plan, not a {type(fn).__name__}")
+        self.name: str = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "step")
+        self.signature = signature = Signature.of(fn, args, boundary.static_argnums)
+        self.donated = argument_numbers("donate_argnums", boundary.donate_argnums, len(args))
+        if both := [signature.names[i] for i in self.donated if i in signature.static]:
+            raise PlanError(f"a static argument cannot be donated: {both}")
+        jaxpr, self.result = _make_jaxpr(fn, signature, mesh)
+        self._jaxpr, self._constants = compat.without_dead_code(jaxpr)
+        self.large_constants = [constant for constant in self._constants if _is_large(constant)]
+        self.roles, self._returns = assign_roles(signature, self.result, boundary.state_argnums, boundary.input_argnums)
+        in_specs = boundary.in_specs
+        if signature.static and type(in_specs) in (tuple, list) and len(in_specs) == len(args):
+            in_specs = signature.dynamic_part(in_specs)
+        names, trees = (list(signature.dynamic_part(side)) for side in (signature.names, signature.args))
+        self._in_specs = specs_per_argument_leaf(in_specs, names, trees)
+        self._out_specs = specs_per_leaf(boundary.out_specs, self.result, "result")
+
+    def pinned_mesh(self) -> Any | None:
+        """The mesh that the pins were made for, if they say."""
+        specs = [spec for spec in (*self._in_specs, *self._out_specs) if spec is not None]
+        if meshes := [spec.mesh for spec in specs if isinstance(spec, DistSpec | NamedSharding)]:
+            return meshes[0]
+        mesh = pinned_mesh(self._jaxpr)
+        named = (s for s in specs if isinstance(s, PartitionSpec) and set(s) - {None, PartitionSpec.UNCONSTRAINED})
+        if mesh is None and (spec := next(named, None)) is not None:
+            raise SpecError(f"the spec {spec} names mesh axes, so pass the mesh that has them as mesh=")
+        return mesh
+
+    def graph(self, mesh: ProcessMesh) -> Graph:
+        leaves = [(path, leaf) for _, path, leaf in self.signature.leaves]
+        results = leaves_with_paths(self.result, "result")
+        pins = _resolve([*self._in_specs, *self._out_specs], [*leaves, *results], mesh)
+        in_pins, out_pins = pins[: len(leaves)], pins[len(leaves) :]
+        cursor = dict(self._returns)
+        arguments = []
+        for (number, path, _), pin in zip(self.signature.leaves, in_pins, strict=True):
+            result = cursor.get(number)
+            if result is not None:
+                cursor[number] += 1
+                if _conflict(pin, out_pins[result]):
+                    result = None  # the user asks for it to leave in another spec
+                else:
+                    pin = _merge(pin, out_pins[result])
+            arguments.append(Argument(path, self.roles[number], pin, number in self.donated, result))
+        arguments += [Argument(f"<constant {i}>", Role.RESIDENT) for i in range(len(self.large_constants))]
+        avals = [var.aval for var in self._jaxpr.invars]
+        closed = [value_of(a, None if _is_large(c) else c) for a, c in zip(avals, self._constants, strict=False)]
+        inputs: list[Value] = [value_of(aval) for aval in avals[len(closed) :]]
+        body = import_block(self._jaxpr, closed + inputs, mesh)
+        body.inputs = inputs + [value for value in closed if value.constant is None]
+        described = tuple(Result(path, pin) for (path, _), pin in zip(results, out_pins, strict=True))
+        return Graph(body, tuple(arguments), described)
+
+
+def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh | None) -> tuple[Any, Any]:
+    def attempt(context: AbstractMesh) -> tuple[Any, Any]:
+        def planned_function(*leaves: Any) -> Any:
+            return fn(*signature.unflatten(leaves))
+
+        with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(context):
+            jaxpr, result = jax.make_jaxpr(planned_function, return_shape=True)(*(x for _, _, x in signature.leaves))
+        return jaxpr, jax.tree.map(abstract, result)
+
+    # A mesh in context ends up in every type, which ties the trace to it. Only a bare PartitionSpec needs one.
+    try:
+        return attempt(AbstractMesh((), ()))
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, AutoparError) or "set_mesh" not in str(error):
+            raise
+        if mesh is None:
+            raise SpecError(
+                "the function uses a bare PartitionSpec, so pass the mesh with its axes as mesh="
+            ) from error
+    try:
+        return attempt(abstract_mesh(mesh))
+    except ValueError as error:
+        if isinstance(error, AutoparError) or not any(word in str(error) for word in ("mesh", "shard", "Spec")):
+            raise
+        raise SpecError(f"a PartitionSpec in the function does not fit the mesh: {error}") from error
+
+
+def _is_large(constant: Any) -> bool:
+    if isinstance(constant, jax.core.Tracer):
+        raise PlanError("the function closes over a value of an enclosing jit, grad or scan; pass it as an argument")
+    aval = jax.typeof(constant)
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise PlanError("the function closes over a mutable array reference; pass the array in, and return it")
+    return value_of(aval).nbytes >= _LARGE_CONSTANT_BYTES
+
+
+def _resolve(specs: Sequence[Any], leaves: Sequence[tuple[str, Any]], mesh: ProcessMesh) -> list[Pin | None]:
+    pins, problems = [], []
+    for spec, (path, leaf) in zip(specs, leaves, strict=True):
+        try:
+            pins.append(None if spec is None else resolve_pin(spec, mesh, leaf.shape))
+        except SpecError as error:
+            problems.append(f"{path}: {error}")
+    if problems:
+        raise SpecError(listing("a spec does not fit", problems))
+    return pins
+
+
+def _merge(first: Pin | None, second: Pin | None) -> Pin | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
+
+
+def _conflict(first: Pin | None, second: Pin | None) -> bool:
+    merged = _merge(first, second)
+    axes = [axis for dim in merged or () for axis in dim or ()]
+    return merged != _merge(second, first) or len(axes) != len(set(axes))
