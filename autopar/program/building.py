@@ -1,0 +1,127 @@
+"""Writes out the steps that an assignment implies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from autopar.graph.ir import Block, Op, OpKind, Phase, Value
+from autopar.graph.origin import UNKNOWN, Origin
+from autopar.graph.rules.base import Work
+from autopar.mesh.layout import Layout, replicated
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.mesh.routes import Route
+from autopar.program.assignment import Assignment
+from autopar.program.sites import Port, Use, value_at
+from autopar.program.steps import Barrier, Buffer, Compute, Control, Program, Reshard, Routine, Step
+from autopar.program.strategies import reduced_axes, work_axes
+
+Router = Callable[[Value, Layout, Layout], Route]
+
+
+def build_program(assignment: Assignment, mesh: ProcessMesh, router: Router) -> Program:
+    graph = assignment.sites.graph
+    return Program(graph, mesh, _Builder(assignment, router, graph.body).build())
+
+
+class _Builder:
+    def __init__(self, assignment: Assignment, router: Router, block: Block) -> None:
+        self.assignment, self.sites, self.router, self.block = assignment, assignment.sites, router, block
+        self.steps: list[Step] = []
+        self.stage = 0
+        self.kept: dict[Value, Buffer] = {}  # the buffer that each value lives in between its readers
+        self.copies: dict[tuple[Value, Layout], Buffer] = {}  # shared within a stage, and dropped after it
+        self.moved_earlier: set[Value] = set()
+        self.moved_now: set[Value] = set()
+        self.producers: dict[Value, Op] = {}
+        self.unread = dict.fromkeys(block.inputs, 0)
+        for value in (*(v for op in block.ops for v in op.inputs), *block.outputs):
+            self.unread[value] = self.unread.get(value, 0) + 1
+        self.recent: list[Value] = []  # stored results of the current backward pass
+
+    def build(self) -> Routine:
+        inputs = [self._define(value) for value in self.block.inputs]
+        for op, stage in self.block.stages().items():
+            if stage != self.stage:
+                self._begin(stage)
+            self._add(op)
+        outputs = [self._read((self.block, i), UNKNOWN) for i in range(len(self.block.outputs))]
+        return Routine(inputs, self.steps, outputs)
+
+    def _begin(self, stage: int) -> None:
+        self.stage = stage
+        self.moved_earlier |= self.moved_now
+        self.copies.clear()
+        self.recent.clear()
+
+    def _add(self, op: Op) -> None:
+        inputs = [self._read((op, i), op.origin) for i in range(len(op.inputs))]
+        for value in op.inputs:
+            self.unread[value] -= 1
+        # Reading one operand may have put another behind a barrier.
+        inputs = [self.copies.get((buffer.value, buffer.layout), buffer) for buffer in inputs]
+        outputs = [self._define(value) for value in op.outputs]
+        if op.rule is not None:
+            strategy = self.assignment.strategies[self.sites.of_op[op]]
+            combined = reduced_axes(op.rule, strategy) if op.rule.combine != "sum" else ()
+            self.steps.append(Compute(op, inputs, outputs, work_axes(op.rule, strategy), combined))
+        elif op.kind is OpKind.BARRIER:
+            self.steps.append(Barrier(inputs, outputs))
+        else:
+            bodies = [_Builder(self.assignment, self.router, body).build() for body in op.bodies]
+            self.steps.append(Control(op, inputs, outputs, bodies))
+        for value in op.outputs:
+            self.producers[value] = op
+            self._hold(value, op.origin)
+        if op.phase is Phase.BACKWARD and (op.rule is None or op.rule.work >= Work.REDUCE):
+            self.recent += op.outputs
+
+    def _define(self, value: Value) -> Buffer:
+        port = self.sites.defined[value]
+        buffer = self.kept[value] = self.copies[value, self.assignment.layout(port)] = self._buffer(value, port)
+        return buffer
+
+    def _buffer(self, value: Value, port: Port) -> Buffer:
+        return Buffer(value, self.assignment.layout(port), port)
+
+    def _hold(self, value: Value, origin: Origin) -> None:
+        if value in self.sites.held:
+            self.kept[value] = self._convert(self.kept[value], Port(self.sites.held[value], 1), origin)
+
+    def _read(self, use: Use, origin: Origin) -> Buffer:
+        value, port = value_at(use), self.sites.used[use]
+        if value.constant is not None:
+            return self._convert(Buffer(value, replicated(len(value.shape))), port, origin)
+        self._hold(value, origin)  # a block's input is not moved until it is first needed
+        buffer = self.kept[value]
+        if (ready := self.copies.get((value, self.assignment.layout(port)))) is not None:
+            return ready
+        if (site := self.sites.held_in_stage.get((value, self.stage))) is not None:
+            buffer = self._convert(buffer, Port(site, 1), origin)
+        return self._convert(buffer, port, origin)
+
+    def _convert(self, buffer: Buffer, port: Port, origin: Origin) -> Buffer:
+        value, layout = buffer.value, self.assignment.layout(port)
+        if layout == buffer.layout:
+            return buffer
+        if (value, layout) not in self.copies:
+            route = self.router(value, buffer.layout, layout)
+            if not all(move.is_local for move in route):
+                if value in self.moved_earlier and buffer is self.kept.get(value):
+                    buffer = self._fence(buffer)
+                self.moved_now.add(value)
+            if value in self.producers and (buffer.layout.partial or origin is UNKNOWN):
+                origin = self.producers[value].origin
+            self.copies[value, layout] = self._buffer(value, port)
+            self.steps.append(Reshard([buffer], [self.copies[value, layout]], route, origin))
+        return self.copies[value, layout]
+
+    def _fence(self, buffer: Buffer) -> Buffer:
+        """Ties a repeated reshard to the backward pass, or XLA would reuse the first one and keep its result alive."""
+        while self.recent and (not self.unread.get(self.recent[-1]) or self.recent[-1].dtype is None):
+            self.recent.pop()
+        inputs = [buffer, *(self.kept[value] for value in self.recent[-1:] if value is not buffer.value)]
+        outputs = [Buffer(old.value, old.layout, old.port) for old in inputs]
+        self.steps.append(Barrier(inputs, outputs))
+        for new in outputs:
+            self.kept[new.value] = self.copies[new.value, new.layout] = new
+        return outputs[0]

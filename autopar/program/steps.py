@@ -1,0 +1,87 @@
+"""The program: the one list of steps that is priced, run and shown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autopar.graph.ir import Graph, Op, Value
+from autopar.graph.origin import Origin
+from autopar.mesh.layout import Axes, Layout, Shape, ways
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.mesh.routes import Route
+from autopar.program.sites import Port
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """One value in one layout."""
+
+    value: Value
+    layout: Layout
+    port: Port | None = None  # the decision that gave it this layout
+
+    def nbytes(self, mesh_shape: Shape) -> int:
+        return block_bytes(self.value, self.layout, mesh_shape)
+
+
+def block_bytes(value: Value, layout: Layout, mesh_shape: Shape) -> int:
+    return value.nbytes // ways(layout.split_axes, mesh_shape)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Compute:
+    op: Op
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    work_axes: Axes  # along which the work is shared
+    combined_axes: Axes  # over which a maximum or minimum is all-reduced at once, since it cannot stay pending
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Reshard:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    route: Route
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Barrier:
+    """Passes buffers on unchanged, once all of them are ready. XLA cannot merge work across it."""
+
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Control:
+    op: Op
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    bodies: list[Routine]
+
+
+Step = Compute | Reshard | Barrier | Control
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Routine:
+    inputs: list[Buffer]
+    steps: list[Step]
+    outputs: list[Buffer]
+
+    def walk(self, repeats: int = 1) -> Iterator[tuple[Step, int]]:
+        """Every step, with the number of times that it runs."""
+        for step in self.steps:
+            yield step, repeats
+            if isinstance(step, Control):
+                for body in step.bodies:
+                    yield from body.walk(repeats * step.op.trips)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    mesh: ProcessMesh
+    main: Routine
