@@ -1,0 +1,1 @@
+"""Hardware, and the modelled time and memory of a program on it."""

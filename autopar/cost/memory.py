@@ -1,0 +1,112 @@
+"""The bytes that one device holds at each step of a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autopar.cost.fusion import Fusion
+from autopar.graph.ir import OpKind
+from autopar.graph.rules.base import Work
+from autopar.mesh.layout import Shape
+from autopar.program.steps import Barrier, Buffer, Compute, Control, Program, Reshard, Routine, Step, block_bytes
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`live` lists what is held at the peak, and `timeline` the bytes during each top-level step."""
+
+    peak_bytes: int
+    live: list[Buffer]
+    timeline: list[int]
+
+
+def peak_memory(program: Program, fusion: Fusion) -> Memory:
+    """Follows the steps in order. Arguments and results hold their memory throughout; a donated pair shares it."""
+    main, mesh_shape = program.main, program.mesh.shape
+    donated = {argument.result for argument in program.graph.arguments if argument.donated}
+    fixed = [*main.inputs, *(buffer for i, buffer in enumerate(main.outputs) if i not in donated)]
+    base = sum(buffer.nbytes(mesh_shape) for buffer in fixed)
+    inner = _Liveness(main, fusion, mesh_shape, outside={*main.inputs, *main.outputs}).run()
+    return Memory(base + inner.peak_bytes, fixed + inner.live, [base + used for used in inner.timeline])
+
+
+class _Liveness:
+    def __init__(self, routine: Routine, fusion: Fusion, mesh_shape: Shape, outside: set[Buffer]) -> None:
+        """The memory of the `outside` buffers is counted by the caller."""
+        self.routine, self.fusion, self.mesh_shape, self.outside = routine, fusion, mesh_shape, outside
+        self.backing: dict[Buffer, tuple[Buffer, ...]] = {}  # for a buffer with no memory of its own, those it reads
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        self.scratch: dict[int, Memory] = {}
+
+    def run(self) -> Memory:
+        steps = self.routine.steps
+        for buffer in self.routine.inputs:
+            self._allocate(buffer, 0)
+        for time, step in enumerate(steps):
+            self._add(step, time)
+        for buffer in self.routine.outputs:
+            self._touch(buffer, len(steps))
+        change = [0] * (len(steps) + 2)
+        for buffer, first in self.first.items():
+            size = buffer.nbytes(self.mesh_shape)
+            change[first] += size
+            change[self.last[buffer] + 1] -= size
+        timeline, used = [], 0
+        for time in range(len(steps) + 1):
+            used += change[time]
+            timeline.append(used + (self.scratch[time].peak_bytes if time in self.scratch else 0))
+        worst = timeline.index(max(timeline))
+        live = [buffer for buffer, first in self.first.items() if first <= worst <= self.last[buffer]]
+        return Memory(timeline[worst], live + (self.scratch[worst].live if worst in self.scratch else []), timeline)
+
+    def _allocate(self, buffer: Buffer, time: int) -> None:
+        if buffer in self.outside:
+            self.backing[buffer] = ()
+        else:
+            self.backing[buffer] = (buffer,)
+            self.first[buffer] = self.last[buffer] = time
+
+    def _touch(self, buffer: Buffer, time: int) -> None:
+        for owner in self.backing.get(buffer, ()):
+            self.last[owner] = max(self.last[owner], time)
+
+    def _add(self, step: Step, time: int) -> None:
+        reused = self._overwritten(step)
+        for buffer in step.inputs:
+            self._touch(buffer, time - 1 if buffer in reused else time)
+        if isinstance(step, Barrier):
+            for old, new in zip(step.inputs, step.outputs, strict=True):
+                self.backing[new] = self.backing.get(old, ())
+            return
+        for buffer in step.outputs:
+            if buffer.value in self.fusion.stored or (isinstance(step, Reshard) and not _is_local(step)):
+                self._allocate(buffer, time)
+            else:
+                owners = (owner for source in step.inputs for owner in self.backing.get(source, ()))
+                self.backing[buffer] = tuple(dict.fromkeys(owners))
+        if isinstance(step, Control):
+            self.scratch[time] = max((self._body(step, body) for body in step.bodies), key=lambda m: m.peak_bytes)
+        elif isinstance(step, Reshard) and not _is_local(step):
+            between = [block_bytes(step.inputs[0].value, move.after, self.mesh_shape) for move in step.route[:-1]]
+            self.scratch[time] = Memory(max(between, default=0), [], [])
+
+    def _overwritten(self, step: Step) -> list[Buffer]:
+        """The operands whose memory a result takes over, if nothing reads them later."""
+        if isinstance(step, Control) and step.op.kind is not OpKind.COND:
+            start = step.op.params.get("test_consts", 0) + step.op.params["consts"]
+            return step.inputs[start:][: step.op.params.get("carried")]
+        if isinstance(step, Compute) and step.op.rule and step.op.rule.work in (Work.MAP, Work.LOOKUP):
+            result = step.outputs[0].value
+            if result in self.fusion.stored:
+                return [buffer for buffer in step.inputs if buffer.value.nbytes == result.nbytes][:1]
+        return []
+
+    def _body(self, step: Control, body: Routine) -> Memory:
+        params = step.op.params
+        sliced = body.inputs[params["consts"] + params["carried"] :] if step.op.kind is OpKind.SCAN else []
+        return _Liveness(body, self.fusion, self.mesh_shape, {*body.inputs, *body.outputs} - set(sliced)).run()
+
+
+def _is_local(step: Reshard) -> bool:
+    return all(move.is_local for move in step.route)

@@ -1,0 +1,1 @@
+"""Choosing a strategy for every op: by completion from given specs, or by search."""
