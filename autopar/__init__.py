@@ -1,0 +1,28 @@
+"""Automatic SPMD planning for JAX: write a step for one device, and run it on a mesh."""
+
+from autopar.cost.hardware import Hardware
+from autopar.errors import AutoparError, PlanError, SpecError
+from autopar.graph.rules.custom import register_rule
+from autopar.graph.spec_trees import Rules
+from autopar.mesh.dist_spec import DistSpec
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.planning.decorator import parallelize
+from autopar.planning.entry import complete, plan
+from autopar.planning.plans import Plan
+from autopar.runtime.placement import shard_tensor
+
+__all__ = [
+    "AutoparError",
+    "DistSpec",
+    "Hardware",
+    "Plan",
+    "PlanError",
+    "ProcessMesh",
+    "Rules",
+    "SpecError",
+    "complete",
+    "parallelize",
+    "plan",
+    "register_rule",
+    "shard_tensor",
+]

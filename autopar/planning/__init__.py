@@ -1,0 +1,1 @@
+"""The public entry points, which wire up the packages below."""

@@ -1,0 +1,156 @@
+"""`parallelize`: a function that plans itself at the first call with each set of shapes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, overload
+
+import jax
+
+from autopar.errors import PlanError
+from autopar.graph.ir import Role
+from autopar.graph.signature import Signature, abstract
+from autopar.planning import entry
+from autopar.planning.plans import Plan
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@overload
+def parallelize(fn: Callable[..., Any], **options: Any) -> Parallelized: ...
+@overload
+def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Parallelized]: ...
+def parallelize(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Makes a single-device function run on a mesh. Plans are cached as `jax.jit` caches programs.
+
+    Takes the options of `plan`, and `static_argnames` and `donate_argnames`. The function that it returns has
+    `.plan(*args)`, which gives the plan for those arguments without running it.
+
+    Example:
+        ```python
+        @parallelize(donate_argnums=(0, 1))
+        def step(params, opt_state, batch): ...
+        ```
+    """
+    known = [name for name, p in inspect.signature(entry.plan).parameters.items() if p.kind is p.KEYWORD_ONLY]
+    known += ["static_argnames", "donate_argnames"]
+    if unknown := sorted(set(options) - set(known)):
+        raise PlanError(f"parallelize has no option {unknown[0]!r}; it has {', '.join(known)}")
+    if fn is None:
+        return lambda fn: Parallelized(fn, options)
+    if not callable(fn):
+        raise PlanError(f"parallelize decorates a function, not {fn!r}; give options by keyword, as in mesh=...")
+    return Parallelized(fn, options)
+
+
+class Parallelized:
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._options = fn, dict(options)
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
+        self._marked = {kind: self._read_marks(kind, parameters) for kind in ("static", "donate")}
+        self._calls: dict[Hashable, _CallForm] = {}
+
+    def _read_marks(self, kind: str, parameters: list[inspect.Parameter]) -> set[int | str]:
+        """The static or donated arguments, by number and by name, since a call may give them either way."""
+        numbers, names = (_listed(self._options.pop(f"{kind}_{form}", ())) for form in ("argnums", "argnames"))
+        kinds = {p.kind for p in parameters}
+        if parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+            if unknown := [name for name in names if name not in [p.name for p in parameters]]:
+                raise PlanError(f"{kind}_argnames names {unknown}, which the function does not take")
+        if parameters and inspect.Parameter.VAR_POSITIONAL not in kinds:
+            if beyond := [n for n in numbers if not isinstance(n, int) or n >= len(self._positional)]:
+                raise PlanError(f"{kind}_argnums names {beyond}, but the function takes {len(self._positional)}")
+        return {*numbers, *names, *(name for i, name in enumerate(self._positional) if i in numbers)}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        form, values = self._bind(args, kwargs)
+        return form.plan(values)(*values)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for these arguments. It takes them all by position, in the order of the function's parameters."""
+        form, values = self._bind(args, kwargs)
+        return form.plan(values)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_CallForm, tuple[Any, ...]]:
+        while kwargs and len(args) < len(self._positional) and self._positional[len(args)] in kwargs:
+            args += (kwargs.pop(self._positional[len(args)]),)
+        keywords = tuple(sorted(kwargs))
+        form = self._calls.get((len(args), keywords))
+        if form is None:
+            form = self._calls[len(args), keywords] = self._form(len(args), keywords)
+        return form, (*args, *(kwargs[name] for name in keywords))
+
+    def _form(self, count: int, keywords: tuple[str, ...]) -> _CallForm:
+        names = [*self._positional[:count], *(f"arg{i}" for i in range(len(self._positional), count)), *keywords]
+        options = dict(self._options)
+        for kind, marks in self._marked.items():
+            options[f"{kind}_argnums"] = tuple(
+                i
+                for i, name in enumerate(names)
+                if name in marks or (i < count and not marks.isdisjoint((i, i - count)))
+            )
+        if not keywords:
+            return _CallForm(self._fn, options)
+        if type(specs := options.get("in_specs")) in (tuple, list) and len(specs) == count:
+            options["in_specs"] = (*specs, *(None for _ in keywords))
+
+        @functools.wraps(self._fn)
+        def by_position(*values: Any) -> Any:
+            return self._fn(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+        by_position.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return _CallForm(by_position, options)
+
+
+class _CallForm:
+    """The plans for calls that pass the same arguments by position and by keyword."""
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._fn, self._options = fn, options
+        self._static = options["static_argnums"]
+        self._plans: dict[Hashable, Plan] = {}
+
+    def plan(self, args: tuple[Any, ...]) -> Plan:
+        static = tuple((type(args[i]), args[i]) for i in self._static)
+        leaves, structure = jax.tree.flatten(
+            [a for i, a in enumerate(args) if i not in self._static] if static else args
+        )
+        try:
+            key = (structure, static, *map(_type_of, leaves))
+            found = self._plans.get(key)
+        except (TypeError, OverflowError):
+            Signature.of(self._fn, args, self._static)  # names any leaf that is no array
+            raise PlanError(f"static arguments must be hashable, but one of {[x for _, x in static]} is not") from None
+        if found is None:
+            known = (plan for plan in self._plans.values() if _serves(plan, args, leaves))
+            found = self._plans[key] = next(known, None) or entry.plan(self._fn, *args, **self._options)
+        return found
+
+
+def _type_of(leaf: Any) -> Hashable:
+    return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+
+
+def _serves(plan: Plan, args: tuple[Any, ...], leaves: list[Any]) -> bool:
+    """Placement does not call for a new plan. Nor does state that went in as a Python scalar and came back an array."""
+    trace = plan._trace
+    return not trace.signature.differences(args) and all(
+        trace.roles[number] is Role.STATE or planned.weak_type == abstract(leaf).weak_type
+        for (number, _, planned), leaf in zip(trace.signature.leaves, leaves, strict=True)
+    )
+
+
+def _listed(marks: Any) -> list[Any]:
+    return list(marks) if isinstance(marks, Iterable) and not isinstance(marks, str) else [marks]

@@ -1,0 +1,128 @@
+"""`plan` and `complete`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from autopar.cost.hardware import Hardware, resolve_hardware
+from autopar.cost.pricing import Priced
+from autopar.errors import SpecError
+from autopar.graph.tracing import ArgNums, Boundary, Trace
+from autopar.mesh.process_mesh import MeshLike, ProcessMesh, as_process_mesh, describe, is_int
+from autopar.planning.plans import Plan
+from autopar.report.text import unknown_primitives
+from autopar.search.planner import complete_graph, search_graph
+
+
+def plan(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: MeshLike | int | None = None,
+    hardware: Hardware | str | None = None,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    donate_argnums: ArgNums = (),
+    static_argnums: ArgNums = (),
+    state_argnums: ArgNums | None = None,
+    input_argnums: ArgNums | None = None,
+) -> Plan:
+    """Searches for the fastest way to run `fn(*args)` on a mesh. It needs no devices and no data.
+
+    Args:
+        fn: A function written for one device, such as a training step.
+        args: Its arguments, as arrays or ShapeDtypeStructs.
+        mesh: A mesh; or a count of devices; or None for all devices. With a count or None, pins that were made for a
+            mesh decide it.
+        hardware: What to price the plan for. None detects it.
+        in_specs: Pins for the arguments, as a tree prefix. None leaves a subtree free, `P()` replicates, and
+            `P.UNCONSTRAINED` frees one dimension.
+        out_specs: Pins for the result, likewise.
+        donate_argnums: Arguments whose memory the step may reuse, as in `jax.jit`.
+        static_argnums: Arguments that are Python values, fixed for this plan.
+        state_argnums: The arguments that come back in the result, and leave in the spec that they came in with. By
+            default, all whose tree, shapes and dtypes do.
+        input_argnums: The arguments that the host feeds on every step. By default, the last that is not state.
+
+    Raises:
+        SpecError: A mesh or spec is malformed or does not fit.
+        PlanError: The function or an option cannot be planned.
+    """
+    boundary = Boundary(
+        in_specs=in_specs,
+        out_specs=out_specs,
+        donate_argnums=donate_argnums,
+        static_argnums=static_argnums,
+        state_argnums=state_argnums,
+        input_argnums=input_argnums,
+    )
+    if mesh is None and not (context := jax.sharding.get_abstract_mesh()).empty:
+        mesh = context
+    trace = Trace(fn, args, boundary, None if mesh is None or is_int(mesh) else as_process_mesh(mesh))
+    mesh = _settle_mesh(mesh, trace)
+    process_mesh = ProcessMesh.from_shape({"x": mesh}) if isinstance(mesh, int) else as_process_mesh(mesh)
+    priced = search_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
+    return _finish(trace, priced, _foreign_devices(mesh))
+
+
+def complete(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: MeshLike,
+    hardware: Hardware | str | None = None,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    donate_argnums: ArgNums = (),
+    static_argnums: ArgNums = (),
+    state_argnums: ArgNums | None = None,
+    input_argnums: ArgNums | None = None,
+) -> Plan:
+    """Spreads the given specs forward and backward through `fn`, with no search.
+
+    Given specs never change. Where two conflict, the cheaper reshard is inserted, and shows in `Plan.collectives`.
+    What no spec reaches is replicated. The arguments are those of `plan`, but the mesh must be given.
+    """
+    boundary = Boundary(
+        in_specs=in_specs,
+        out_specs=out_specs,
+        donate_argnums=donate_argnums,
+        static_argnums=static_argnums,
+        state_argnums=state_argnums,
+        input_argnums=input_argnums,
+    )
+    process_mesh = as_process_mesh(mesh)
+    trace = Trace(fn, args, boundary, process_mesh)
+    priced = complete_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
+    return _finish(trace, priced, _foreign_devices(mesh))
+
+
+def _settle_mesh(mesh: MeshLike | int | None, trace: Trace) -> MeshLike | int:
+    if mesh is not None and not is_int(mesh):
+        return mesh
+    if mesh is not None and mesh < 1:
+        raise SpecError(f"a mesh needs at least one device, not {mesh}")
+    pinned = trace.pinned_mesh()
+    if pinned is None:
+        return jax.device_count() if mesh is None else int(mesh)
+    if mesh is not None and pinned.size != mesh:
+        raise SpecError(f"mesh={mesh}, but the pins are on ({describe(as_process_mesh(pinned))}); pass that mesh")
+    return pinned
+
+
+def _foreign_devices(mesh: object) -> Sequence[Any] | None:
+    """The devices of a JAX mesh that are not the default backend's, such as those of a compile-only topology."""
+    if isinstance(mesh, Mesh) and not set(mesh.devices.flat) <= set(jax.devices()):
+        return list(mesh.devices.flat)
+    return None
+
+
+def _finish(trace: Trace, priced: Priced, devices: Sequence[Any] | None) -> Plan:
+    for name, sentence in unknown_primitives(priced).items():
+        # Printing is meant to happen once, on whole values, so it is only noted in `explain`.
+        if priced.program.mesh.size > 1 and not name.startswith("debug_"):
+            warnings.warn(sentence, stacklevel=3)
+    return Plan(trace, priced, devices)

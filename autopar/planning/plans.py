@@ -1,0 +1,105 @@
+"""The `Plan` that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from autopar.cost.hardware import Hardware
+from autopar.cost.pricing import Collective, Cost, Priced
+from autopar.graph.tracing import Trace
+from autopar.mesh.dist_spec import spec_of
+from autopar.mesh.process_mesh import ProcessMesh, describe
+from autopar.report import text
+from autopar.report.verification import Verification, compare
+from autopar.runtime.executable import Executable
+from autopar.units import in_bytes, in_seconds
+
+
+class Plan:
+    """How one function runs on one mesh, for one set of shapes. `plan` and `complete` make it; calling runs it.
+
+    Only calling, `lower`, `verify`, `shard`, `init` and the properties with JAX shardings need devices.
+    """
+
+    def __init__(self, trace: Trace, priced: Priced, devices: Sequence[Any] | None) -> None:
+        self._trace, self._priced, self._devices = trace, priced, devices
+        self._program = priced.program
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        return self._program.mesh
+
+    @property
+    def hardware(self) -> Hardware:
+        """What the plan was priced for."""
+        return self._priced.timing.hardware
+
+    @property
+    def cost(self) -> Cost:
+        return self._priced.cost
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        """In the order in which they run."""
+        return self._priced.collectives
+
+    @property
+    def in_specs(self) -> tuple[Any, ...]:
+        """A `DistSpec` per leaf of the arguments, and None for a static argument."""
+        signature = self._trace.signature
+        buffers = self._program.main.inputs[: len(signature.leaves)]
+        return signature.unflatten((spec_of(self.mesh, buffer.layout) for buffer in buffers), keep_static=False)
+
+    @property
+    def out_specs(self) -> Any:
+        specs = (spec_of(self.mesh, buffer.layout) for buffer in self._program.main.outputs)
+        return jax.tree.structure(self._trace.result).unflatten(specs)
+
+    @property
+    def in_shardings(self) -> tuple[Any, ...]:
+        return self._trace.signature.unflatten(self._executable.leaf_shardings, keep_static=False)
+
+    @property
+    def out_shardings(self) -> Any:
+        return self._executable.out_shardings
+
+    @property
+    def abstract_args(self) -> tuple[Any, ...]:
+        """The arguments as ShapeDtypeStructs with their shardings."""
+        return self._trace.signature.unflatten(self._executable.abstract_leaves())
+
+    @cached_property
+    def _executable(self) -> Executable:
+        return Executable(self._program, self._trace, self._devices)
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the step, first placing the arguments that are not yet in place. It compiles once."""
+        return self._executable(args)
+
+    def shard(self, *args: Any) -> tuple[Any, ...]:
+        """Places the leading arguments as planned."""
+        return self._executable.shard(args)
+
+    def init(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Runs `fn(*args)` straight into shards. It returns the plan's first argument, or a tuple of leading ones."""
+        return self._executable.init(fn, args)
+
+    def lower(self, devices: Sequence[Any] | None = None) -> jax.stages.Lowered:
+        """Lowers the step without any data. Rank r is `devices[r]`; they may be of a compile-only topology."""
+        return (self._executable if devices is None else Executable(self._program, self._trace, devices)).lower()
+
+    def verify(self, devices: Sequence[Any] | None = None) -> Verification:
+        """Compiles the step, and sets the predicted traffic, FLOPs and memory beside the compiled ones."""
+        return compare(self.cost, self.lower(devices), self.mesh.size)
+
+    def explain(self, path: str | None = None) -> str:
+        """The plan in words and tables or, given a path such as "params/embed", only those leaves."""
+        return text.explain(self._trace.name, self._priced) if path is None else text.explain_leaves(self._priced, path)
+
+    def __repr__(self) -> str:
+        figures = f"{in_seconds(self.cost.seconds)} and {in_bytes(self.cost.peak_bytes)} per device, modelled"
+        return f"<Plan for {self._trace.name} on ({describe(self.mesh)}): {figures}>"

@@ -1,0 +1,1 @@
+"""Showing a program, and checking it against the compiler."""

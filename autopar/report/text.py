@@ -1,0 +1,138 @@
+"""The explanation of a plan, as plain text."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+from autopar.cost.pricing import Collective, Priced, step_seconds
+from autopar.errors import PlanError
+from autopar.graph.ir import OpKind
+from autopar.mesh.dist_spec import layout_of
+from autopar.mesh.layout import Layout
+from autopar.mesh.process_mesh import ProcessMesh, describe
+from autopar.program.steps import Compute, Control, Reshard
+from autopar.report.folding import fold
+from autopar.report.tables import table
+from autopar.units import in_bytes, in_flops, in_seconds
+
+_SHOWN_COLLECTIVES = 12
+
+
+def explain(name: str, priced: Priced) -> str:
+    sections = [_summary(name, priced), "Arguments\n" + _arguments(priced), _collectives(priced), _notes(priced)]
+    return "\n\n".join(filter(None, sections))
+
+
+def explain_leaves(priced: Priced, path: str) -> str:
+    paths = [argument.path for argument in priced.program.graph.arguments]
+    chosen = [i for i, known in enumerate(paths) if f"/{path.strip('/')}/" in f"/{known}/"]
+    if not chosen:
+        raise PlanError(f"no argument has the path {path!r}; paths look like {paths[:3]}")
+    return _arguments(priced, chosen)
+
+
+def show_layout(layout: Layout, mesh: ProcessMesh) -> str:
+    def names(axes: Sequence[int]) -> str:
+        return "*".join(mesh.dim_names[axis] for axis in axes)
+
+    dims = f"[{', '.join(names(axes) or '-' for axes in layout.dims)}]"
+    return f"{dims} pending {names(layout.partial)}" if layout.partial else dims
+
+
+def short_source(source: str) -> str:
+    here = os.getcwd() + os.sep
+    return source.removeprefix(here) if source.startswith(here) else os.sep.join(source.split(os.sep)[-2:])
+
+
+def _summary(name: str, priced: Priced) -> str:
+    cost, mesh, hardware = priced.cost, priced.program.mesh, priced.timing.hardware
+    held: dict[str, int] = defaultdict(int)
+    for argument, buffer in zip(priced.program.graph.arguments, priced.program.main.inputs, strict=True):
+        held[argument.role] += buffer.nbytes(mesh.shape)
+    held["other"] = cost.peak_bytes - sum(held.values())
+    whole = sum(s.op.rule.flops * n for s, n in priced.program.main.walk() if isinstance(s, Compute) and s.op.rule)
+    share = f" ({cost.flops / whole:.1%} of one device's)" if whole else ""
+    devices = f"{mesh.size:,} device{'s' * (mesh.size > 1)}"
+    return "\n".join(
+        [
+            f"Plan for {name} on {devices} ({describe(mesh)}), hardware: {hardware.name}",
+            "Modelled, per device and step:",
+            f"  time     {in_seconds(cost.seconds)} (compute {in_seconds(cost.compute_seconds)}, "
+            f"communication {in_seconds(cost.communication_seconds)})",
+            f"  matmuls  {in_flops(cost.flops)}{share}",
+            f"  traffic  {in_bytes(cost.wire_bytes)} in {sum(c.count for c in priced.collectives):,} collectives",
+            f"  memory   {in_bytes(cost.peak_bytes)} at the peak "
+            f"({', '.join(f'{role} {in_bytes(size)}' for role, size in held.items())})",
+        ]
+    )
+
+
+def _arguments(priced: Priced, chosen: Sequence[int] | None = None) -> str:
+    program, mesh = priced.program, priced.program.mesh
+    leaves = list(zip(program.graph.arguments, program.main.inputs, strict=True))
+    leaves = leaves if chosen is None else [leaves[i] for i in chosen]
+    details = [(a.role, str(b.value), show_layout(b.layout, mesh) + " pinned" * bool(a.pin)) for a, b in leaves]
+    rows = []
+    for label, members, mirrors in fold([argument.path for argument, _ in leaves], details):
+        role, array, spec = details[members[0]]
+        size = in_bytes(sum(leaves[i][1].nbytes(mesh.shape) for i in members))
+        rows.append((label, role, "", f"as {mirrors}", size) if mirrors else (label, role, array, spec, size))
+    return table(("path", "role", "array", "spec", "per device"), rows, numeric=("per device",))
+
+
+def _collectives(priced: Priced) -> str:
+    mesh = priced.program.mesh
+    alike: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
+    for c in priced.collectives:
+        change = " -> ".join(show_layout(layout_of(spec), mesh) for spec in (c.before, c.after))
+        alike[c.kind, "*".join(c.axes), c.array, change, short_source(c.source)].append(c)
+    if not alike:
+        return "No collectives"
+
+    def totals(group: Sequence[Collective]) -> tuple[str, str, str]:
+        sent, seconds = sum(c.wire_bytes for c in group), sum(c.seconds for c in group)
+        return f"{sum(c.count for c in group):,}", in_bytes(sent), in_seconds(seconds)
+
+    ranked = sorted(alike.items(), key=lambda item: -sum(c.wire_bytes for c in item[1]))
+    rows = [(*key[:4], *totals(group), key[4]) for key, group in ranked[:_SHOWN_COLLECTIVES]]
+    if rest := [c for _, group in ranked[_SHOWN_COLLECTIVES:] for c in group]:
+        rows.append(("all others", "", "", "", *totals(rest), ""))
+    headers = ("kind", "over", "array", "change", "count", "sent", "time", "source")
+    return "Largest collectives\n" + table(headers, rows, numeric=headers[4:7])
+
+
+def unknown_primitives(priced: Priced) -> dict[str, str]:
+    """A sentence for each primitive that has no rule: where it is, and what running it replicated costs."""
+    steps = list(priced.program.main.walk())
+    gathers = {s.outputs[0]: s for s, _ in steps if isinstance(s, Reshard)}
+    found: dict[str, list[tuple[Compute, int]]] = defaultdict(list)
+    for step, repeats in steps:
+        if isinstance(step, Compute) and step.op.kind is OpKind.UNKNOWN:
+            found[step.op.name].append((step, repeats))
+    sentences = {}
+    for name, uses in found.items():
+        seconds = sum(repeats * step_seconds(step, priced.timing) for step, repeats in uses)
+        for buffer, repeats in {b: n for step, n in uses for b in step.inputs if b in gathers}.items():
+            seconds += repeats * sum(priced.timing.move_seconds(buffer.value, move) for move in gathers[buffer].route)
+        lines = ", ".join(list(dict.fromkeys(short_source(step.op.origin.line()) for step, _ in uses))[:3])
+        sentences[name] = (
+            f"'{name}' at {lines} has no sharding rule, so it runs replicated: at least {in_seconds(seconds)} per "
+            "step as modelled, gathering its operands included. autopar.register_rule can give it one."
+        )
+    return sentences
+
+
+_CAVEATS = {
+    OpKind.WHILE: "The while loop at {} is priced for one trip, as its length depends on the data.",
+    OpKind.COND: "Every branch of the cond at {} is priced, though only one runs.",
+    OpKind.MANUAL: "The shard_map at {} runs as written; its own FLOPs and collectives are not in the figures.",
+}
+
+
+def _notes(priced: Priced) -> str:
+    ops = [step.op for step, _ in priced.program.main.walk() if isinstance(step, Compute | Control)]
+    caveats = [_CAVEATS[op.kind].format(short_source(op.origin.line())) for op in ops if op.kind in _CAVEATS]
+    notes = [*unknown_primitives(priced).values(), *dict.fromkeys(caveats)]
+    return "\n  ".join(["Notes", *notes]) if notes else ""

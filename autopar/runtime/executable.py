@@ -1,0 +1,155 @@
+"""A program bound to devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from autopar.errors import PlanError, listing
+from autopar.graph.signature import abstract, same_static
+from autopar.graph.tracing import Trace
+from autopar.mesh.dist_spec import partition_spec
+from autopar.program.steps import Buffer, Program
+from autopar.runtime.lowering import Evaluator
+from autopar.runtime.placement import place
+
+# XLA:CPU drops barriers before it merges common work, which would undo recomputation and repeated gathers.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+class Executable:
+    def __init__(self, program: Program, trace: Trace, devices: Sequence[Any] | None) -> None:
+        self.program, self.trace, self.signature = program, trace, trace.signature
+        self.jax_mesh = program.mesh.to_jax(devices)
+        shardings = [self._sharding(buffer) for buffer in program.main.inputs]
+        count = len(self.signature.leaves)
+        self.leaf_shardings, self._constant_shardings = shardings[:count], shardings[count:]
+        self.out_shardings = jax.tree.structure(trace.result).unflatten(map(self._sharding, program.main.outputs))
+        self._compiled: Callable[..., Any] | None = None
+        self._extra: tuple[Any, ...] = ()
+
+    def _sharding(self, buffer: Buffer) -> NamedSharding:
+        return NamedSharding(self.jax_mesh, partition_spec(buffer.layout.dims, self.program.mesh.dim_names))
+
+    def abstract_leaves(self) -> list[jax.ShapeDtypeStruct]:
+        return _with_shardings([leaf for _, _, leaf in self.signature.leaves], self.leaf_shardings)
+
+    def _arrange(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, ...]:
+        """The compiled program takes the dynamic arguments and then, if there are any, the large constants."""
+        return (*self.signature.treedef.unflatten(leaves), *([list(constants)] if constants else []))
+
+    def _jit(self, **options: Any) -> Any:
+        def step(*args: Any) -> Any:
+            outputs = Evaluator(self.program.mesh, self.jax_mesh).run(self.program.main, jax.tree.leaves(args))
+            return jax.tree.structure(self.trace.result).unflatten(outputs)
+
+        step.__name__ = self.trace.name
+        in_shardings = self._arrange(self.leaf_shardings, self._constant_shardings)
+        return jax.jit(step, in_shardings=in_shardings, out_shardings=self.out_shardings, **options)
+
+    def lower(self) -> jax.stages.Lowered:
+        donated = [self.signature.dynamic.index(number) for number in self.trace.donated]
+        on_cpu = self.jax_mesh.devices.flat[0].platform == "cpu"
+        jitted = self._jit(donate_argnums=donated, compiler_options=_CPU_OPTIONS if on_cpu else None)
+        constants = _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
+        with jax.set_mesh(None):
+            return jitted.lower(*self._arrange(self.abstract_leaves(), constants))
+
+    def __call__(self, args: tuple[Any, ...]) -> Any:
+        signature = self.signature
+        if self._compiled is not None and len(args) == len(signature.args):
+            # The compiled program checks its arguments faster than Python could, and raises before it donates any.
+            try:
+                if not signature.static:
+                    return self._compiled(*args, *self._extra)
+                if all(same_static(signature.args[i], args[i]) for i in signature.static):
+                    return self._compiled(*signature.dynamic_part(args), *self._extra)
+            except (TypeError, ValueError):
+                pass
+        if len(args) != len(signature.args):
+            raise PlanError(f"the plan takes {len(signature.args)} arguments {signature.names}, not {len(args)}")
+        leaves = self._checked_leaves(args)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with use_abstract_mesh(AbstractMesh((), ())):
+                return self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
+        if self._compiled is None:
+            constants = place(self.trace.large_constants, self._constant_shardings)
+            self._extra = (constants,) if constants else ()
+            self._compiled = self.lower().compile()
+        return self._compiled(*signature.treedef.unflatten(place(leaves, self.leaf_shardings)), *self._extra)
+
+    @cached_property
+    def _nested(self) -> Any:
+        """For use inside another `jit`, which allows neither compiler options nor donation."""
+        return self._jit()
+
+    def _checked_leaves(self, args: Sequence[Any]) -> list[Any]:
+        if len(args) > len(self.signature.args):
+            raise PlanError(f"the plan takes {len(self.signature.args)} arguments, not {len(args)}")
+        if problems := self.signature.differences(args):
+            raise PlanError(listing("the plan was made for other arguments (plan again, or use parallelize)", problems))
+        leaves = jax.tree.leaves(self.signature.dynamic_part(args))
+        paths = (path for _, path, _ in self.signature.leaves)
+        if problems := [f"{path} {fault}" for path, x in zip(paths, leaves, strict=False) if (fault := _no_data(x))]:
+            raise PlanError(listing("an argument has no data", problems))
+        return leaves
+
+    def shard(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        leaves = self._checked_leaves(args)
+        trees = iter(
+            jax.tree.structure(self.signature.dynamic_part(args)).unflatten(
+                place(leaves, self.leaf_shardings[: len(leaves)])
+            )
+        )
+        return tuple(arg if i in self.signature.static else next(trees) for i, arg in enumerate(args))
+
+    def init(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+        leaves, structure = jax.tree.flatten(tuple(args))
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
+
+        def initialise(traced: dict[int, Any]) -> Any:
+            return fn(*structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+        everywhere = NamedSharding(self.jax_mesh, PartitionSpec())
+        devices = everywhere.device_set
+        for i, leaf in arrays.items():
+            if not isinstance(leaf, jax.Array) or leaf.sharding.device_set != devices:
+                arrays[i] = place([leaf], [everywhere])[0]
+        with jax.set_mesh(None):
+            result = jax.eval_shape(initialise, arrays)
+            problems = self.signature.differences([result])
+            if problems and isinstance(result, tuple | list) and len(result) <= len(self.signature.args):
+                problems = self.signature.differences(result)
+            if problems:
+                raise PlanError(listing("the initialiser must return the plan's leading arguments", problems))
+            shape = jax.tree.structure(result)
+            return jax.jit(initialise, out_shardings=shape.unflatten(self.leaf_shardings[: shape.num_leaves]))(arrays)
+
+
+def _with_shardings(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:
+    return [leaf.update(sharding=sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
+
+
+def _no_data(leaf: Any) -> str:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return "is a ShapeDtypeStruct; use plan.lower() to compile without data"
+    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
+        return "was deleted, probably by donation to an earlier call; use what that call returned"
+    return ""
+
+
+@jax.custom_jvp
+def _no_derivative(leaves: list[Any]) -> list[Any]:
+    return leaves
+
+
+@_no_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise PlanError(
+        "cannot differentiate through a plan, because custom gradients were inlined when it was traced; "
+        "take the gradient inside the function that you plan"
+    )

@@ -1,0 +1,172 @@
+"""Evaluates a program under `jit`.
+
+Ops run on global arrays with a constraint on each result, so a wrong rule costs speed and not correctness. All
+communication is ours, in small `shard_map` islands. A pending sum is an array with one more leading dimension.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopar.errors import PlanError
+from autopar.graph import compat
+from autopar.graph.ir import OpKind, describe_array
+from autopar.graph.origin import Origin
+from autopar.mesh.dist_spec import partition_spec
+from autopar.mesh.layout import Layout
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.program.steps import Barrier, Buffer, Compute, Control, Reshard, Routine, Step
+from autopar.runtime.moves import axis_names, follow_route
+
+
+class Evaluator:
+    def __init__(self, mesh: ProcessMesh, jax_mesh: Mesh) -> None:
+        self.mesh, self.jax_mesh = mesh, jax_mesh
+        self._shardings: dict[Layout, NamedSharding] = {}
+        self._reshards: dict[object, Callable[..., Any]] = {}
+
+    def run(self, routine: Routine, inputs: Sequence[Any]) -> list[Any]:
+        arrays = {buffer: self._constrain(buffer, x) for buffer, x in zip(routine.inputs, inputs, strict=True)}
+
+        def read(buffers: Sequence[Buffer]) -> list[Any]:
+            return [arrays.get(buffer, buffer.value.constant) for buffer in buffers]
+
+        for step in routine.steps:
+            arrays.update(zip(step.outputs, self._step(step, read(step.inputs)), strict=True))
+        return read(routine.outputs)
+
+    def _step(self, step: Step, inputs: list[Any]) -> Sequence[Any]:
+        if isinstance(step, Reshard):
+            with _attributed_to(step.origin):
+                return self._reshard(step)(*inputs)
+        if isinstance(step, Barrier):
+            outputs = lax.optimization_barrier(inputs)
+        else:
+            with _attributed_to(step.op.origin):
+                if isinstance(step, Compute) and _needs_island(step):
+                    return self._island(step, lambda *blocks: _on_blocks(step, blocks, self.mesh))(*inputs)
+                outputs = self._control(step, inputs) if isinstance(step, Control) else _on_arrays(step, inputs)
+        return [self._constrain(buffer, x) for buffer, x in zip(step.outputs, outputs, strict=True)]
+
+    def _spec(self, layout: Layout) -> PartitionSpec:
+        return partition_spec((layout.partial, *layout.dims) if layout.partial else layout.dims, self.mesh.dim_names)
+
+    def _constrain(self, buffer: Buffer, array: Any) -> Any:
+        layout = buffer.layout
+        is_array = buffer.value.dtype is not None and buffer.value.dtype != jax.dtypes.float0
+        if self.mesh.size == 1 or not is_array or not (layout.dims or layout.partial):
+            return array
+        if layout not in self._shardings:
+            self._shardings[layout] = NamedSharding(self.jax_mesh, self._spec(layout))
+        return lax.with_sharding_constraint(array, self._shardings[layout])
+
+    def _island(self, step: Step, work: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+        ins, outs = ([buffer.layout for buffer in side] for side in (step.inputs, step.outputs))
+
+        def body(*blocks: Any) -> tuple[Any, ...]:
+            results = work(*(lax.squeeze(x, (0,)) if at.partial else x for x, at in zip(blocks, ins, strict=True)))
+            return tuple(lax.expand_dims(x, (0,)) if at.partial else x for x, at in zip(results, outs, strict=True))
+
+        in_specs, out_specs = tuple(map(self._spec, ins)), tuple(map(self._spec, outs))
+        return jax.shard_map(body, mesh=self.jax_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def _reshard(self, step: Reshard) -> Callable[..., Any]:
+        # Layers repeat their reshards, and an inlined `jit` traces each of them once.
+        if step.route not in self._reshards:
+            island = self._island(step, lambda block: [follow_route(block, step.route, self.mesh)])
+            self._reshards[step.route] = jax.jit(island, inline=True)
+        return self._reshards[step.route]
+
+    def _control(self, step: Control, inputs: list[Any]) -> Sequence[Any]:
+        params, body = step.op.params, step.bodies[-1]
+        if step.op.kind is OpKind.COND:
+            branches = [lambda *xs, branch=branch: self.run(branch, xs) for branch in step.bodies]
+            return lax.switch(inputs[0], branches, *inputs[1:])
+        if step.op.kind is OpKind.WHILE:
+            first, start = params["test_consts"], params["test_consts"] + params["consts"]
+            return lax.while_loop(
+                lambda carry: self.run(step.bodies[0], [*inputs[:first], *carry])[0],
+                lambda carry: self.run(body, [*inputs[first:start], *carry]),
+                inputs[start:],
+            )
+        consts, carried = params["consts"], params["carried"]
+
+        def iteration(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = self.run(body, [*inputs[:consts], *carry, *slices])
+            return outputs[:carried], outputs[carried:]
+
+        stacks = _swap_pending(inputs[consts + carried :], step.inputs[consts + carried :])
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        carry, stacks = lax.scan(iteration, inputs[consts : consts + carried], stacks, **options)
+        return [*carry, *_swap_pending(stacks, step.outputs[carried:])]
+
+
+def _swap_pending(stacks: Sequence[Any], buffers: Sequence[Buffer]) -> list[Any]:
+    """`scan` wants its own dimension first, where a pending sum has its extra one."""
+    return [jnp.swapaxes(x, 0, 1) if b.layout.partial else x for x, b in zip(stacks, buffers, strict=True)]
+
+
+@contextmanager
+def _attributed_to(origin: Origin) -> Iterator[None]:
+    """Keeps the user's source lines and named scopes, for profiles and error messages."""
+    names = source_info_util.current_name_stack()
+    with source_info_util.user_context(origin.traceback, name_stack=names + (origin.name_stack or type(names)())):
+        yield
+
+
+def _needs_island(step: Compute) -> bool:
+    per_shard = step.op.rule is not None and step.op.rule.per_shard and step.work_axes
+    return bool(per_shard or step.combined_axes or any(buffer.layout.partial for buffer in step.outputs))
+
+
+def _on_arrays(step: Compute, arrays: Sequence[Any]) -> Sequence[Any]:
+    if step.op.kind is OpKind.PIN:
+        return arrays
+    results = compat.bind(step.op.primitive, arrays, step.op.params)
+    return results if step.op.primitive.multiple_results else [results]
+
+
+class _Shard:
+    """What a rule's local form may know about the device that it runs on."""
+
+    def __init__(self, step: Compute, mesh: ProcessMesh) -> None:
+        self._step, self._mesh = step, mesh
+        self.params = step.op.params
+        self.operand_shapes = [buffer.value.shape for buffer in step.inputs]
+        self.result_shapes = [buffer.layout.local_shape(buffer.value.shape, mesh.shape) for buffer in step.outputs]
+
+    def bind(self, *blocks: Any, **changed_params: Any) -> Any:
+        return compat.bind(self._step.op.primitive, blocks, {**self.params, **changed_params})
+
+    def offset(self, operand: int, dim: int) -> Any:
+        buffer = self._step.inputs[operand]
+        if not (axes := buffer.layout.dims[dim]):
+            return 0
+        length = buffer.layout.local_shape(buffer.value.shape, self._mesh.shape)[dim]
+        return lax.axis_index(axis_names(axes, self._mesh)) * length
+
+
+def _on_blocks(step: Compute, blocks: Sequence[Any], mesh: ProcessMesh) -> Sequence[Any]:
+    op, shard = step.op, _Shard(step, mesh)
+    assert op.rule is not None
+    results = op.rule.local(shard, *blocks) if op.rule.local else shard.bind(*blocks)
+    results = results if op.primitive.multiple_results else [results]
+    for result, shape in zip(results, shard.result_shapes, strict=True):
+        if result.shape != shape:
+            raise PlanError(
+                f"{op.origin.line()}: on one device's blocks, '{op.name}' gives "
+                f"{describe_array(result.shape, result.dtype)} where its rule promises shape {shape}; mark the "
+                "dimensions that its parameters fix with '_'"
+            )
+    if step.combined_axes:
+        combine = lax.pmax if op.rule.combine == "max" else lax.pmin
+        results = [combine(result, axis_names(step.combined_axes, mesh)) for result in results]
+    return results
