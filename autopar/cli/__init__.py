@@ -1,0 +1,1 @@
+"""The `autopar` command. Each subcommand is a module that `main` lists."""
