@@ -1,0 +1,1 @@
+"""Programs that use only the public names of autopar. A package, so that the tests can import them."""
