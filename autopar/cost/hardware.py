@@ -19,7 +19,7 @@ class Hardware:
         memory_bandwidth: Bytes/s to that memory.
         link_bandwidth: Bytes/s that a device can send to its peers.
         link_latency: Seconds per hop of a collective.
-        host_bandwidth: Bytes/s at which the host feeds a device.
+        host_bandwidth: Bytes/s at which the host feeds a device. By default that link is like the others.
         name: Shown in reports.
     """
 
@@ -28,13 +28,15 @@ class Hardware:
     memory_bandwidth: float
     link_bandwidth: float
     link_latency: float
-    host_bandwidth: float = 1.5e10
+    host_bandwidth: float | None = None
     name: str = "custom"
 
     def __post_init__(self) -> None:
         problems = []
         for name in (field.name for field in fields(self) if field.name != "name"):
             figure = getattr(self, name)
+            if figure is None and name == "host_bandwidth":
+                continue
             if not isinstance(figure, Real) or math.isnan(figure) or figure < 0 or not (figure or "latency" in name):
                 problems.append(f"{name} must be a positive number, not {figure!r}")
         if problems:

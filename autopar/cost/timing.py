@@ -31,7 +31,8 @@ class Timing:
         return max(flops / self.hardware.flops, moved / self.hardware.memory_bandwidth)
 
     def feed_seconds(self, value: Value, layout: Layout) -> float:
-        return block_bytes(value, layout, self._mesh_shape) / self.hardware.host_bandwidth
+        bandwidth = self.hardware.host_bandwidth or self.hardware.link_bandwidth
+        return block_bytes(value, layout, self._mesh_shape) / bandwidth
 
     def collective_seconds(self, kind: MoveKind, axes: Axes, nbytes: int) -> float:
         key = (kind, axes, nbytes)

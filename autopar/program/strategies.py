@@ -45,7 +45,8 @@ class Space:
         self.pin = pin or (None,) * len(rule.sizes)
         self.base: Strategy = tuple(axes or () for axes in self.pin) + ((),) * len(rule.linear)
         self.pinned_axes = sum(self.base, ())
-        self.open_slots = [f for f, axes in enumerate(self.pin) if axes is None and rule.sizes[f] > 1]
+        divisible = [any(n > 1 and size % n == 0 for n in mesh_shape) for size in rule.sizes]
+        self.open_slots = [factor for factor, axes in enumerate(self.pin) if axes is None and divisible[factor]]
         self.open_slots += [len(rule.sizes) + group for group, flag in enumerate(reachable) if flag]
         self._nested = {
             (outer, inner)

@@ -5,73 +5,94 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _MAX_TABLE = 300_000  # entries; a bucket that would be larger is solved in parts, and so approximately
 
-_Index = tuple[slice | None, ...]
+Scope = tuple[int, ...]
 
 
 class _Part(NamedTuple):
-    """Tables that are added up, and then minimised over their first variable."""
+    """Tables that are added up, and then minimised over the variable that is being eliminated."""
 
-    tables: list[tuple[int, _Index]]  # each with the index that lines it up with the others
-    rest: tuple[int, ...]  # the other variables
-    result: int
+    tables: tuple[int, ...]
+    recipe: int  # index into `Eliminator._recipes`
+    rest: Scope  # the other variables
 
 
 class Eliminator:
     """The order of work for one graph of variables, which is then reused for many sets of tables."""
 
-    def __init__(self, sizes: Sequence[int], pairs: Sequence[tuple[int, int]]) -> None:
-        """`sizes` bound the number of choices of each variable."""
-        self.order = _elimination_order(sizes, pairs)
-        rank = {variable: i for i, variable in enumerate(self.order)}
-        self.flipped = [rank[a] > rank[b] for a, b in pairs]
-        # Every table keeps its variables in the order of elimination, so that none is ever transposed again.
-        scopes: list[tuple[int, ...]] = [(variable,) for variable in range(len(sizes))]
-        scopes += [(b, a) if flip else (a, b) for (a, b), flip in zip(pairs, self.flipped, strict=True)]
+    def __init__(self, sizes: Sequence[int], scopes: Sequence[Scope]) -> None:
+        """`sizes` bound the number of choices of each variable, and `scopes` are the variables of each table."""
+        self._count = len(sizes)
+        order = _elimination_order(sizes, [scope for scope in scopes if len(scope) == 2])
+        rank = {variable: i for i, variable in enumerate(order)}
+        scopes = list(scopes)
         waiting: list[list[int]] = [[] for _ in sizes]
         for table, scope in enumerate(scopes):
-            waiting[scope[0]].append(table)
-        self.buckets: list[list[_Part]] = []
-        for variable in self.order:
+            waiting[min(scope, key=rank.__getitem__)].append(table)
+        recipes: dict[tuple[Scope, ...], int] = {}
+        self._buckets: list[tuple[int, list[_Part]]] = []
+        for variable in order:
             parts = []
             for tables, members in _partition(waiting[variable], scopes, sizes):
                 scope = tuple(sorted(members, key=rank.__getitem__))
-                lined_up = [(t, tuple(slice(None) if v in scopes[t] else None for v in scope)) for t in tables]
-                parts.append(_Part(lined_up, scope[1:], len(scopes)))
+                places = tuple([tuple(map(scope.index, scopes[table])) for table in tables])
+                parts.append(_Part(tuple(tables), recipes.setdefault(places, len(recipes)), scope[1:]))
                 if len(scope) > 1:
                     waiting[scope[1]].append(len(scopes))
                 scopes.append(scope[1:])
-            self.buckets.append(parts)
-        self.is_exact = all(len(parts) == 1 for parts in self.buckets)
+            if parts:
+                self._buckets.append((variable, parts))
+        self._recipes = [_recipe(places) for places in recipes]
+        self.is_exact = all(len(parts) == 1 for _, parts in self._buckets)
 
-    def solve(self, unary: Sequence[np.ndarray], binary: Sequence[np.ndarray]) -> list[int]:
-        """The choice of each variable. Among equals, the earlier choice wins."""
-        tables = [*unary, *(table.T if flip else table for table, flip in zip(binary, self.flipped, strict=True))]
-        totals = []
-        for parts in self.buckets:
-            sums = []
-            for part in parts:
-                total = None
-                for table, index in part.tables:
-                    total = tables[table][index] if total is None else total + tables[table][index]
-                sums.append(total)
-            if len(sums) > 1:
-                sums = _agree(sums)
-            tables += [np.minimum.reduce(total) for total in sums]
-            totals.append(sums)
-        choices = [0] * len(unary)
-        for variable, parts, sums in zip(self.order[::-1], self.buckets[::-1], totals[::-1], strict=True):
-            costs = None
-            for part, total in zip(parts, sums, strict=True):
-                column = total[(slice(None), *[choices[other] for other in part.rest])]
-                costs = column if costs is None else costs + column
+    def solve(self, given: Sequence[np.ndarray]) -> list[int]:
+        """The choice of each variable. Among equals, the earlier choice wins.
+
+        Repeated layers pass the very same table objects, and the work on those is done once.
+        """
+        tables = list(given)
+        done: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
+        totals: list[Any] = []
+        for _, parts in self._buckets:
+            if len(parts) > 1:
+                totals.append(_agree([self._add_up(part, tables) for part in parts]))
+                tables += [np.minimum.reduce(total) for total in totals[-1]]
+                continue
+            part = parts[0]
+            key = (part.recipe, *[id(tables[table]) for table in part.tables])
+            known = done.get(key)
+            if known is None:
+                total = self._add_up(part, tables)
+                known = done[key] = (total, np.minimum.reduce(total))
+            totals.append(known[0])
+            tables.append(known[1])
+        choices = [0] * self._count
+        costs: Any
+        for (variable, parts), total in zip(self._buckets[::-1], totals[::-1], strict=True):
+            if len(parts) > 1:
+                costs = sum(t[:, *[choices[v] for v in part.rest]] for part, t in zip(parts, total, strict=True))
+            else:
+                costs = total[:, *[choices[v] for v in parts[0].rest]]
             choices[variable] = int(costs.argmin())
         return choices
+
+    def _add_up(self, part: _Part, tables: Sequence[np.ndarray]) -> np.ndarray:
+        total: Any = None
+        for table, (flipped, index) in zip(part.tables, self._recipes[part.recipe], strict=True):
+            term = (tables[table].T if flipped else tables[table])[index]
+            total = term if total is None else total + term
+        return total
+
+
+def _recipe(places: Sequence[Scope]) -> list[tuple[bool, tuple[slice | None, ...]]]:
+    """How to line tables up for adding, given the dimensions of the sum that each one has."""
+    rank = max(map(max, places)) + 1
+    return [(dims[0] > dims[-1], tuple(slice(None) if d in dims else None for d in range(rank))) for dims in places]
 
 
 def _agree(sums: list[np.ndarray]) -> list[np.ndarray]:
@@ -82,7 +103,7 @@ def _agree(sums: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _partition(
-    tables: Sequence[int], scopes: Sequence[tuple[int, ...]], sizes: Sequence[int]
+    tables: Sequence[int], scopes: Sequence[Scope], sizes: Sequence[int]
 ) -> list[tuple[list[int], set[int]]]:
     parts: list[tuple[list[int], set[int]]] = []
     for table in sorted(tables, key=lambda t: -len(scopes[t])):
@@ -97,7 +118,7 @@ def _partition(
     return parts
 
 
-def _elimination_order(sizes: Sequence[int], pairs: Sequence[tuple[int, int]]) -> list[int]:
+def _elimination_order(sizes: Sequence[int], pairs: Sequence[Scope]) -> list[int]:
     """Greedy: next is the variable whose removal joins the fewest choices that were not joined before."""
     neighbours: list[set[int]] = [set() for _ in sizes]
     for a, b in pairs:

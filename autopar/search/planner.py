@@ -15,7 +15,8 @@ from autopar.search.completion import complete_assignment
 from autopar.search.problem import Prices, Problem
 from autopar.search.solver import Solver
 
-_TYING_ROUNDS = 4
+_TYING_ROUNDS = 1
+_TIE_ABOVE = 4000  # sites; a smaller graph is quick enough to search as it is
 # Among plans of one speed, prefer the smaller: holding a byte costs this share of the time to read it.
 _TIE_BREAK = 1e-3
 
@@ -32,9 +33,14 @@ def complete_graph(graph: Graph, mesh: ProcessMesh, hardware: Hardware) -> Price
 def search_graph(graph: Graph, mesh: ProcessMesh, hardware: Hardware) -> Priced:
     sites, timing = Sites(graph), Timing(hardware, mesh, Fusion(graph))
     spaces = spaces_of(sites, mesh.shape)
-    problem = Problem(sites, spaces, timing, _TYING_ROUNDS)
+    prices = tie_break(sites, hardware)
     hints = [complete_assignment(sites, spaces, timing)] if any(space.pinned_axes for space in spaces) else []
-    solution = Solver(problem).search(tie_break(sites, hardware), hints)
+    is_large = len(sites.sites) > _TIE_ABOVE
+    problem = Problem(sites, spaces, timing, _TYING_ROUNDS if is_large else None)
+    solution = Solver(problem).search(prices, hints)
+    if is_large:
+        rough, problem = problem.assignment(solution.strategies), Problem(sites, spaces, timing, None)
+        solution = Solver(problem).improve(rough, solution.nesting, prices)
     found = [realise(assignment, timing) for assignment in (problem.assignment(solution.strategies), *hints)]
     return min(found, key=lambda priced: priced.cost.seconds)
 

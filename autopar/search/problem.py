@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from autopar.program.assignment import Assignment
 from autopar.program.sites import Port, Sites
 from autopar.program.steps import block_bytes
 from autopar.program.strategies import Space, Strategy
+from autopar.search.elimination import Scope
 from autopar.search.site_cost import signature, site_seconds
 from autopar.search.tying import tie
 
@@ -22,7 +23,8 @@ from autopar.search.tying import tie
 Prices = Mapping[Port, float]
 
 
-class Menu(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Menu:
     """The strategies on offer to a class. Its first is the one in use."""
 
     strategies: Sequence[Strategy]
@@ -31,12 +33,7 @@ class Menu(NamedTuple):
     nbytes: np.ndarray  # [position, strategy]
 
 
-class _Edge(NamedTuple):
-    array: int  # index into `Problem._arrays`
-    source: int
-    source_position: int
-    target: int
-    target_position: int
+TiedPrices = Mapping[int, tuple[tuple[int, float], ...]]  # per class, the price at each priced position
 
 
 class Problem:
@@ -47,33 +44,33 @@ class Problem:
         kinds = [numbers.setdefault(signature(s, spaces[s.index], timing), len(numbers)) for s in sites.sites]
         colours = [(kind, s.repeats, s.op and s.op.phase) for kind, s in zip(kinds, sites.sites, strict=True)]
         self.class_of = list(range(len(kinds))) if tying_rounds is None else tie(sites, colours, tying_rounds)
-        self.leaders = list({c: site for site, c in reversed(list(enumerate(self.class_of)))}.values())
-        self.leaders.sort()
+        self.leaders: list[int] = np.unique(self.class_of, return_index=True)[1].tolist()
         self.kinds = [kinds[leader] for leader in self.leaders]
         self.runs = [0] * len(self.leaders)
         for site, c in zip(sites.sites, self.class_of, strict=True):
             self.runs[c] += site.repeats
-        self._arrays: list[Value] = []
-        self._edges = self._tied_edges()
-        self.pairs = list(self._edges)
+        self.sizes = [len(spaces[leader].open_slots) + 1 for leader in self.leaders]  # choices for one mesh axis
+        self.scopes: list[Scope] = [(c,) for c in range(len(self.leaders))]  # the classes that each table is over
+        self._forms: list[tuple[Value, int, bool]] = []  # an array, how often it moves, and whether within one class
+        self._edges: list[tuple[int, int, int, int, int]] = []
+        self._add_edges()
         self._menus: dict[object, Menu] = {}
         self._column_numbers: dict[tuple[Layout, ...], int] = {}
         self._columns: list[tuple[Layout, ...]] = []
-        self._tables: dict[tuple[int, int, int], np.ndarray] = {}
+        self._tables: dict[tuple[int, int, int, int], np.ndarray] = {}
 
-    def _tied_edges(self) -> dict[tuple[int, int], list[tuple[_Edge, int]]]:
-        numbers: dict[object, int] = {}
-        weights: Counter[_Edge] = Counter()
+    def _add_edges(self) -> None:
+        arrays: dict[object, Value] = {}
+        weights: Counter[tuple[Value, int, int, int, int]] = Counter()
         for value, source, target, repeats in self.sites.links:
-            array = numbers.setdefault((value.shape, value.nbytes), len(numbers))
-            if array == len(self._arrays):
-                self._arrays.append(value)
             ends = self.class_of[source.site], source.position, self.class_of[target.site], target.position
-            weights[_Edge(array, *ends)] += repeats
-        edges = defaultdict(list)
-        for edge, weight in weights.items():
-            edges[min(edge.source, edge.target), max(edge.source, edge.target)].append((edge, weight))
-        return edges
+            weights[arrays.setdefault((value.shape, value.nbytes), value), *ends] += repeats
+        forms: dict[tuple[Value, int, bool], int] = {}
+        for (value, a, a_position, b, b_position), weight in weights.items():
+            self._edges.append((forms.setdefault((value, weight, a == b), len(forms)), a, a_position, b, b_position))
+            # A class with a single strategy joins nothing: its links only add to the costs of the other end.
+            self.scopes.append(tuple(dict.fromkeys(c for c in (a, b) if self.sizes[c] > 1)) or (a,))
+        self._forms += forms
 
     def space(self, c: int) -> Space:
         return self.spaces[self.leaders[c]]
@@ -98,35 +95,35 @@ class Problem:
             self._columns.append(column)
         return self._column_numbers[column]
 
-    def tied_prices(self, prices: Prices) -> dict[tuple[int, int], float]:
-        tied: dict[tuple[int, int], float] = defaultdict(float)
+    def tied_prices(self, prices: Prices) -> TiedPrices:
+        tied: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for (site, position), price in prices.items():
-            tied[self.class_of[site], position] += price
-        return tied
+            tied[self.class_of[site]][position] += price
+        return {c: tuple(positions.items()) for c, positions in tied.items()}
 
-    def tables(
-        self, menus: Sequence[Menu], tied_prices: Mapping[tuple[int, int], float]
-    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The cost of each class's choices, and a table for each of `pairs`. A class may be paired with itself."""
-        unary = [menu.seconds * runs for menu, runs in zip(menus, self.runs, strict=True)]
-        for (c, position), price in tied_prices.items():
-            unary[c] += price * menus[c].nbytes[position]
-        binary = []
-        for (low, _), edges in self._edges.items():
-            total = None
-            for (array, source, source_position, target, target_position), weight in edges:
-                key = (array, menus[source].columns[source_position], menus[target].columns[target_position])
-                table = self._tables.get(key)
-                if table is None:
-                    table = self._tables[key] = self._reshard_table(*key)
-                table = table * weight if source == low else table.T * weight
-                total = table if total is None else total + table
-            binary.append(total)
-        return unary, binary
+    def tables(self, menus: Sequence[Menu], prices: TiedPrices) -> list[np.ndarray]:
+        """A cost table for each of `scopes`. Equal tables are the same object, and must not be changed."""
+        tables = []
+        own: dict[object, np.ndarray] = {}
+        for c, (menu, runs) in enumerate(zip(menus, self.runs, strict=True)):
+            priced = prices.get(c, ())
+            table = own.get((menu, runs, priced))
+            if table is None:
+                table = sum((price * menu.nbytes[position] for position, price in priced), menu.seconds * runs)
+                own[menu, runs, priced] = table
+            tables.append(table)
+        for (form, a, a_position, b, b_position), scope in zip(self._edges, self.scopes[len(menus) :], strict=True):
+            key = (form, menus[a].columns[a_position], menus[b].columns[b_position], len(scope))
+            table = self._tables.get(key)
+            if table is None:
+                table = self._tables[key] = self._reshard_table(*key)
+            tables.append(table)
+        return tables
 
-    def _reshard_table(self, array: int, sources: int, targets: int) -> np.ndarray:
-        value, route = self._arrays[array], self.timing.priced_route
-        return np.array([[route(value, a, b)[0] for b in self._columns[targets]] for a in self._columns[sources]])
+    def _reshard_table(self, form: int, sources: int, targets: int, rank: int) -> np.ndarray:
+        (value, weight, is_loop), route = self._forms[form], self.timing.priced_route
+        table = np.array([[route(value, a, b)[0] for b in self._columns[targets]] for a in self._columns[sources]])
+        return weight * (table.diagonal() if is_loop else table.ravel() if rank == 1 else table)
 
     def assignment(self, strategies: Sequence[Strategy]) -> Assignment:
         return Assignment(self.sites, self.spaces, [strategies[c] for c in self.class_of])

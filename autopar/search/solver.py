@@ -10,7 +10,7 @@ from autopar.mesh.layout import Axes
 from autopar.program.assignment import Assignment
 from autopar.program.strategies import Strategy
 from autopar.search.elimination import Eliminator
-from autopar.search.problem import Menu, Prices, Problem
+from autopar.search.problem import Menu, Prices, Problem, TiedPrices
 
 _MAX_SWEEPS = 4
 _NOTICEABLE = 1e-9  # a relative gain below this is rounding
@@ -28,12 +28,17 @@ class Solver:
         shape = problem.timing.mesh.shape
         self.axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
         self._classes = range(len(problem.leaders))
-        sizes = [len(problem.space(c).open_slots) + 1 for c in self._classes]
-        # A class with a single strategy, or one tied to itself, adds to one variable's costs and joins nothing.
-        self._joint = [i for i, (a, b) in enumerate(problem.pairs) if a != b and sizes[a] > 1 and sizes[b] > 1]
-        self._single = sorted(set(range(len(problem.pairs))) - set(self._joint))
-        self._sizes = sizes
-        self.eliminator = Eliminator(sizes, [problem.pairs[i] for i in self._joint])
+        # A long sum of scalars, such as a gradient norm, joins every layer to every other but has little at stake. Its
+        # links are left out of the main elimination, which keeps that narrow, and settled once the arrays are.
+        sites = [problem.sites.sites[leader] for leader in problem.leaders]
+        self._scalars = {c for c in self._classes if problem.sizes[c] > 1 and not any(v.shape for v in sites[c].values)}
+        joins = {c for c in self._scalars if sum(value.constant is None for value in sites[c].values) > 2}
+        scopes = problem.scopes
+        self._main = [i for i, scope in enumerate(scopes) if len(scope) == 1 or not joins.issuperset(scope)]
+        self._late = [i for i, scope in enumerate(scopes) if not self._scalars.isdisjoint(scope)]
+        self._main_eliminator = Eliminator(problem.sizes, [scopes[i] for i in self._main])
+        late_scopes = [tuple(c for c in scopes[i] if c in self._scalars) for i in self._late]
+        self._late_eliminator = Eliminator(problem.sizes, late_scopes)
         self._offers: dict[object, Menu] = {}
 
     def search(self, prices: Prices, hints: Sequence[Assignment] = ()) -> Solution:
@@ -42,9 +47,12 @@ class Solver:
         found = [self._descend(start, first, tied) for start, first in self._starts(hints)]
         return self._polish(min(found, key=lambda solution: solution.objective), tied)
 
-    def improve(self, start: Solution, prices: Prices) -> Solution:
-        tied = self.problem.tied_prices(prices)
-        return self._polish(self._descend(start._replace(objective=float("inf")), [], tied), tied)
+    def improve(self, start: Assignment, nesting: Axes, prices: Prices) -> Solution:
+        """One descent, from a plan that is already good."""
+        return self._descend(self._adopt(start, nesting), [], self.problem.tied_prices(prices))
+
+    def _adopt(self, assignment: Assignment, nesting: Axes) -> Solution:
+        return Solution(float("inf"), [assignment.strategies[site] for site in self.problem.leaders], nesting)
 
     def _starts(self, hints: Sequence[Assignment]) -> Iterator[tuple[Solution, list[Axes]]]:
         whole = [self.problem.space(c).base for c in self._classes]
@@ -53,7 +61,7 @@ class Solver:
         if len(self.axes) > 1:
             yield Solution(float("inf"), whole, self.axes), [self.axes]
         for hint in hints:
-            yield Solution(float("inf"), [hint.strategies[site] for site in self.problem.leaders], self.axes), []
+            yield self._adopt(hint, self.axes), []
 
     def _nestings(self) -> list[Axes]:
         if len(self.axes) <= 3:
@@ -66,10 +74,10 @@ class Solver:
         timing = self.problem.timing
         return list({tuple(map(timing.axis_signature, order)): order for order in orders[::-1]}.values())[::-1]
 
-    def _descend(self, solution: Solution, first: list[Axes], prices: dict[tuple[int, int], float]) -> Solution:
+    def _descend(self, solution: Solution, first: list[Axes], prices: TiedPrices) -> Solution:
         for axes in first:
             solution = self._step(solution, axes, prices)
-        moves = [(axis,) for axis in solution.nesting] or [()]
+        moves: list[Axes] = [(axis,) for axis in solution.nesting] or [()]
         settled = 0
         for axes in moves * _MAX_SWEEPS:
             better = self._step(solution, axes, prices)
@@ -79,7 +87,7 @@ class Solver:
                 break
         return solution
 
-    def _polish(self, solution: Solution, prices: dict[tuple[int, int], float]) -> Solution:
+    def _polish(self, solution: Solution, prices: TiedPrices) -> Solution:
         """Moves axes together, which one at a time may pass through a worse plan."""
         for axes in dict.fromkeys([*combinations(self.axes, 2), self.axes] if len(self.axes) > 1 else []):
             better = self._step(solution, axes, prices)
@@ -87,24 +95,22 @@ class Solver:
                 solution = self._descend(better, [], prices)
         return solution
 
-    def _step(self, solution: Solution, axes: Axes, prices: dict[tuple[int, int], float]) -> Solution:
+    def _step(self, solution: Solution, axes: Axes, prices: TiedPrices) -> Solution:
         menus = [self._offer(c, strategy, axes, solution.nesting) for c, strategy in enumerate(solution.strategies)]
-        unary, binary = self.problem.tables(menus, prices)
-        for i in self._single:
-            a, b = self.problem.pairs[i]
-            if a == b:
-                unary[a] += binary[i].diagonal()
-            elif self._sizes[b] == 1:
-                unary[a] += binary[i][:, 0]
-            else:
-                unary[b] += binary[i][0]
-        joint = [binary[i] for i in self._joint]
-        choices = self.eliminator.solve(unary, joint)
-        pairs = [self.problem.pairs[i] for i in self._joint]
+        tables, scopes = self.problem.tables(menus, prices), self.problem.scopes
+        choices = self._main_eliminator.solve([tables[i] for i in self._main])
+        given = [tuple(slice(None) if c in self._scalars else choices[c] for c in scopes[i]) for i in self._late]
+        late = self._late_eliminator.solve([tables[i][index] for i, index in zip(self._late, given, strict=True)])
+        for c in self._scalars:
+            choices[c] = late[c]
 
         def objective(picks: Sequence[int]) -> float:
-            alone = sum([costs.item(pick) for costs, pick in zip(unary, picks, strict=True)])
-            return float(alone + sum([t.item(picks[a], picks[b]) for t, (a, b) in zip(joint, pairs, strict=True)]))
+            return sum(
+                [
+                    table.item(picks[scope[0]]) if len(scope) == 1 else table.item(picks[scope[0]], picks[scope[1]])
+                    for table, scope in zip(tables, scopes, strict=True)
+                ]
+            )
 
         before = objective([0] * len(menus)) if solution.objective == float("inf") else solution.objective
         after = objective(choices)

@@ -1,0 +1,30 @@
+"""Hardware and helpers for tests that plan the workloads."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import autopar as ap
+
+REFERENCE = ap.Hardware(
+    flops=4.59e14, memory_bytes=80e9, memory_bandwidth=2.46e12, link_bandwidth=9e10, link_latency=1e-6
+)
+# Tiny models are cheapest unsplit unless communication is nearly free.
+FREE_LINKS = ap.Hardware(flops=1e9, memory_bytes=80e9, memory_bandwidth=1e11, link_bandwidth=1e13, link_latency=1e-12)
+
+
+def plan_workload(work, **options):
+    mesh = ap.ProcessMesh.from_shape(dict(zip(work.axis_names, work.mesh_shape, strict=True)))
+    options = {"mesh": mesh, "hardware": REFERENCE, "donate_argnums": (0, 1)} | options
+    return ap.plan(work.step, *work.abstract_args(), **options)
+
+
+def run_python(code, devices=1, **environment):
+    """What `code` prints in a fresh process with that many emulated devices."""
+    environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"} | environment
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent.parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
