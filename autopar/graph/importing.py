@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from autopar.errors import PlanError, SpecError
 from autopar.graph import compat
+from autopar.graph.expansions import expansion
 from autopar.graph.ir import Block, Op, OpKind, Phase, Value
 from autopar.graph.origin import Origin
 from autopar.graph.rules import find_rule
@@ -18,18 +19,6 @@ from autopar.graph.rules.base import Call, Rule, Work, identity
 from autopar.mesh.pins import Pin, resolve_pin
 from autopar.mesh.process_mesh import ProcessMesh
 
-# Primitives that only call another jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
 _PINS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
 
@@ -102,13 +91,15 @@ class _Importer:
 
     def _equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
+        if (inner := expansion(eqn)) is not None:
             if name == "remat2" and params["differentiated"] and params["prevent_cse"] is not False:
                 # Without the barrier XLA would merge the recomputation with the forward pass.
                 inputs = self._barrier(inputs, origin, mark)
-            return self.inline(params[_CALLS[name]], inputs, origin, mark)
+            return self.inline(inner, inputs, origin, mark)
         if name == "optimization_barrier":
             return self._barrier(inputs, origin, mark)
+        if name == "reshard" and not params["dst_sharding"].mesh.explicit_axes:
+            return inputs  # differentiation adds these to make types agree; on Auto axes they demand nothing
         if name in _PINS:
             return [self._pin(inputs[0], params[_PINS[name]], origin, mark)]
         if name == "device_put" and all(d is None or isinstance(d, NamedSharding) for d in params["devices"]):
@@ -149,9 +140,10 @@ class _Importer:
             consts, carried = compat.scan_counts(params)
             op.params = {"consts": consts, "carried": carried} | {k: params[k] for k in ("length", "reverse", "unroll")}
             jaxprs = [params["jaxpr"]]
-        elif op.name == "cond" and params.get("branches_platforms") is None:
+        elif op.name == "cond":
+            op.params = {"platforms": params.get("branches_platforms")}
             jaxprs = params["branches"]
-        elif op.name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+        elif op.name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             op.params = {"test_consts": params["cond_nconsts"], "consts": params["body_nconsts"]}
             jaxprs = [params["cond_jaxpr"], params["body_jaxpr"]]
         else:

@@ -24,7 +24,7 @@ from autopar.mesh.dist_spec import partition_spec
 from autopar.mesh.layout import Layout
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.program.steps import Barrier, Buffer, Compute, Control, Reshard, Routine, Step
-from autopar.runtime.moves import axis_names, follow_route
+from autopar.runtime.moves import all_reduce_extreme, axis_names, follow_route
 
 
 class Evaluator:
@@ -89,7 +89,11 @@ class Evaluator:
         params, body = step.op.params, step.bodies[-1]
         if step.op.kind is OpKind.COND:
             branches = [lambda *xs, branch=branch: self.run(branch, xs) for branch in step.bodies]
-            return lax.switch(inputs[0], branches, *inputs[1:])
+            if params["platforms"] is None:
+                return lax.switch(inputs[0], branches, *inputs[1:])
+            pairs = zip(params["platforms"], branches, strict=True)
+            by_platform = {name: branch for names, branch in pairs for name in names or ["default"]}
+            return lax.platform_dependent(*inputs[1:], **by_platform)
         if step.op.kind is OpKind.WHILE:
             first, start = params["test_consts"], params["test_consts"] + params["consts"]
             return lax.while_loop(
@@ -147,7 +151,12 @@ class _Shard:
         return compat.bind(self._step.op.primitive, blocks, {**self.params, **changed_params})
 
     def offset(self, operand: int, dim: int) -> Any:
-        buffer = self._step.inputs[operand]
+        return self._start(self._step.inputs[operand], dim)
+
+    def result_offset(self, result: int, dim: int) -> Any:
+        return self._start(self._step.outputs[result], dim)
+
+    def _start(self, buffer: Buffer, dim: int) -> Any:
         if not (axes := buffer.layout.dims[dim]):
             return 0
         length = buffer.layout.local_shape(buffer.value.shape, self._mesh.shape)[dim]
@@ -167,6 +176,5 @@ def _on_blocks(step: Compute, blocks: Sequence[Any], mesh: ProcessMesh) -> Seque
                 "dimensions that its parameters fix with '_'"
             )
     if step.combined_axes:
-        combine = lax.pmax if op.rule.combine == "max" else lax.pmin
-        results = [combine(result, axis_names(step.combined_axes, mesh)) for result in results]
+        results = [all_reduce_extreme(x, op.rule.combine, axis_names(step.combined_axes, mesh)) for x in results]
     return results

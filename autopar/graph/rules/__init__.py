@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from autopar.graph.rules import contractions, elementwise, indexing, randomness, reductions, shapes  # noqa: F401
+from autopar.graph.rules import contractions, elementwise, indexing, ragged, randomness, reductions, shapes  # noqa: F401
 from autopar.graph.rules.base import BUILT_IN, Call, Rule
 from autopar.graph.rules.custom import REGISTERED
 

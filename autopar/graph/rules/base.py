@@ -38,6 +38,9 @@ class Shard(Protocol):
     def offset(self, operand: int, dim: int) -> Any:
         """Where this device's block of an operand starts."""
 
+    def result_offset(self, result: int, dim: int) -> Any:
+        """Where this device's block of a result starts."""
+
 
 class Rule(NamedTuple):
     """An einsum-like description of one op. Splitting a factor splits every dimension that carries it."""

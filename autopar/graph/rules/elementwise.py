@@ -7,9 +7,9 @@ from autopar.graph.rules.base import EITHER_OPERAND, FIRST_OPERAND, Call, Rule, 
 _NONLINEAR = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
     clz complex conj cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
-    igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
+    imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
     min mulhi ne nextafter not one_minus_square or polygamma polynomial population_count pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sinpi sqrt square tan tanh tanpi xor zeta
 """
 
@@ -20,6 +20,12 @@ def elementwise(call: Call, linear: tuple[tuple[int, ...], ...] = (), work: Work
     shape = call.results[0].shape
     operands = [[dim if size == shape[dim] else None for dim, size in enumerate(a.shape)] for a in call.operands]
     return call.rule(operands, [range(len(shape))] * len(call.results), linear=linear, work=work)
+
+
+@rule_for("igamma", "igamma_grad_a", "igammac", "random_gamma_grad", "regularized_incomplete_beta")
+def _iterated(call: Call) -> Rule:
+    """These loop until every element has converged, and XLA would have all devices agree on that in each round."""
+    return elementwise(call)._replace(per_shard=True)
 
 
 @rule_for("add", "add_any", "sub", "neg")

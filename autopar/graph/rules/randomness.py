@@ -1,4 +1,4 @@
-"""Random keys and bits. They are always made as global arrays, so every plan draws the same numbers."""
+"""Random keys and bits. Every plan draws the same numbers: bits are made as global arrays, or key by key."""
 
 import jax
 
@@ -21,6 +21,15 @@ def _draw(call: Call) -> Rule:
 @rule_for("random_seed", "random_fold_in", "random_clone")
 def _per_key(call: Call) -> Rule:
     return elementwise(call) if _is_splittable(call.results[0].dtype) else call.whole()
+
+
+@rule_for("random_gamma")
+def _rejection_sampling(call: Call) -> Rule:
+    """Each key feeds its own elements, in a loop that no other device need wait for."""
+    if not _is_splittable(call.operands[0].dtype):
+        return call.whole()
+    labels = [dim if dim < call.rank else None for dim in range(len(call.results[0].shape))]
+    return call.rule([range(call.rank), labels], [labels], work=Work.KERNEL, per_shard=True)
 
 
 @rule_for("random_wrap", "random_unwrap")

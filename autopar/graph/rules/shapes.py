@@ -72,7 +72,7 @@ def _local_broadcast(shard: Shard, block: Any) -> Any:
     return shard.bind(block, shape=shard.result_shapes[0])
 
 
-@rule_for("iota", "empty")
+@rule_for("iota", "empty", "empty2", "platform_index")
 def _generated(call: Call) -> Rule:
     return call.rule([], [range(len(call.results[0].shape))], work=Work.VIEW)
 

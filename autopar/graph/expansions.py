@@ -1,0 +1,68 @@
+"""Equations that stand for a jaxpr, which the planner looks into rather than treat as one op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+# Primitives that only call another jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "remat_opt": "fwd_jaxpr",
+}
+
+
+def expansion(eqn: Any) -> Any | None:
+    """A jaxpr that does the same as `eqn` on its operands, or None if the equation is an op of its own."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in _CALLS:
+        return params[_CALLS[name]]
+    if name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
+        # The first branch is for Pallas kernels, which a plan never looks into. `jnp.diagonal` has one.
+        return _traced(lambda index, *operands: core.jaxpr_as_fun(params["branches"][1])(*operands), eqn)
+    if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
+        return _traced(partial(_mapped_while, params), eqn)
+    if name == "call_hi_primitive":
+        return _traced(partial(eqn.primitive.to_lojax, **params), eqn)
+    return None
+
+
+def _traced(fn: Callable[..., Any], eqn: Any) -> Any | None:
+    if not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars)):
+        return None
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(fn)(*(atom.aval for atom in eqn.invars))
+
+
+def _mapped_while(params: Any, *operands: Any) -> Sequence[Any]:
+    """Under `vmap` each element has its own test. The loop runs until all are done, and leaves finished ones alone."""
+    first, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def test(carry: Sequence[Any]) -> Any:
+        return core.jaxpr_as_fun(params["cond_jaxpr"])(*operands[:first], *carry)[0]
+
+    def body(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        running, before = state
+        after = core.jaxpr_as_fun(params["body_jaxpr"])(*operands[first:start], *before)
+        carry = [
+            lax.select(lax.broadcast_in_dim(running, old.shape, range(running.ndim)), new, old)
+            for old, new in zip(before, after, strict=True)
+        ]
+        return test(carry), carry
+
+    return lax.while_loop(lambda state: jnp.any(state[0]), body, (test(operands[start:]), list(operands[start:])))[1]
