@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import os
 import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_MACHINERY = (
+    os.path.dirname(jax.__file__) + os.sep,
+    *(os.path.join(_PACKAGE, name, "") for name in ("graph", "mesh", "planning", "runtime")),
+    "<frozen",
+)
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -22,19 +29,30 @@ class Origin:
     caller: Origin | None = None
 
     def line(self) -> str:
-        """`file:line` of the innermost frame that is the user's own or, failing that, not JAX's; else empty."""
-        fallback = ""
-        origin: Origin | None = self
-        while origin:
-            for frame in origin.traceback.frames if origin.traceback else ():
-                if frame.function_name == TRACING_ENTRY:
-                    break
-                if not frame.file_name.startswith((_JAX, "<frozen", *_INSTALLED)):
-                    return f"{frame.file_name}:{frame.line_num}"
-                if not fallback and not frame.file_name.startswith(_JAX):
-                    fallback = f"{frame.file_name}:{frame.line_num}"
-            origin = origin.caller
-        return fallback
+        return _best_line(self._places())
+
+    def _places(self) -> Iterator[tuple[str, int]]:
+        for frame in self.traceback.frames if self.traceback else ():
+            if frame.function_name == TRACING_ENTRY:
+                break
+            yield frame.file_name, frame.line_num
+        if self.caller:
+            yield from self.caller._places()
+
+
+def line_of_error(error: BaseException) -> str:
+    return _best_line((f.filename, f.lineno or 0) for f in reversed(traceback.extract_tb(error.__traceback__)))
+
+
+def _best_line(places: Iterable[tuple[str, int]]) -> str:
+    """`file:line` of the first place that is the user's own or, failing that, a library's; else empty."""
+    fallback = ""
+    for file, line in places:
+        if not file.startswith(_MACHINERY):
+            if not file.startswith(_INSTALLED):
+                return f"{file}:{line}"
+            fallback = fallback or f"{file}:{line}"
+    return fallback
 
 
 # Frames outside this function belong to whoever asked for the plan, not to the step.

@@ -18,6 +18,11 @@ def leaves_with_paths(tree: Any, root: str = "") -> list[tuple[str, Any]]:
     return [(join_path(root, keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
 
 
+def structure_of(tree: Any) -> Any:
+    """`jax.tree.structure`, whose declared result type is one that type checkers cannot follow."""
+    return jax.tree.structure(tree)
+
+
 def join_path(root: str, keys: Sequence[Any]) -> str:
     return "/".join(filter(None, (root, jax.tree_util.keystr(tuple(keys), simple=True, separator="/"))))
 
@@ -97,7 +102,8 @@ def _names(fn: Callable[..., Any], count: int) -> tuple[str, ...]:
     except (TypeError, ValueError):
         parameters = {}.values()
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return (*named[:count], *(f"arg{i}" for i in range(len(named), count)))
+    unnamed = (f"arg{i}" for i in range(len(named), count))
+    return (*named[:count], *(name + "_" * (name in named) for name in unnamed))
 
 
 def _non_arrays(tree: Any, root: str) -> list[str]:
@@ -120,6 +126,6 @@ def _tree_differences(planned: Any, given: Any, root: str) -> list[str]:
     ]
     problems += [f"{path} is missing" for path in old if path not in new]
     problems += [f"{path} was not planned for" for path in new if path not in old]
-    if not problems and (before := jax.tree.structure(planned)) != (after := jax.tree.structure(given)):
+    if not problems and (before := structure_of(planned)) != (after := structure_of(given)):
         problems.append(f"{root} was planned with the structure {before} but has {after}")
     return problems

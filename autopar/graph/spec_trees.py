@@ -33,10 +33,13 @@ class Rules:
             except (re.error, TypeError) as error:
                 raise SpecError(f"the rule pattern {pattern!r} is not a regular expression: {error}") from None
 
-    def _apply(self, paths: list[str], where: str) -> list[Any]:
-        if idle := [repr(pattern.pattern) for pattern in self._specs if not any(map(pattern.search, paths))]:
-            sample = ", ".join(paths[:5]) + (", ..." if len(paths) > 5 else "")
-            raise SpecError(listing(f"a rule pattern matches no leaf of {where}, whose paths are [{sample}]", idle))
+    def _apply(self, paths: list[str], where: str, problems: list[str]) -> list[Any]:
+        sample = ", ".join(paths[:5]) + (", ..." if len(paths) > 5 else "")
+        problems += [
+            f"the pattern {pattern.pattern!r} matches no leaf of {where}, whose paths are [{sample}]; mend or drop it"
+            for pattern in self._specs
+            if not any(map(pattern.search, paths))
+        ]
         return [next((spec for pattern, spec in self._specs.items() if pattern.search(path)), None) for path in paths]
 
     def __repr__(self) -> str:
@@ -47,29 +50,45 @@ def is_spec(node: Any) -> bool:
     return node is None or isinstance(node, PartitionSpec)
 
 
-def specs_per_leaf(prefix: Any, tree: Any, root: str) -> list[Any]:
-    """Spreads a tree prefix of specs over the leaves of `tree`. None is a free leaf."""
+def specs_per_leaf(
+    in_specs: Any, arguments: Mapping[str, Any], out_specs: Any, result: Any
+) -> tuple[list[Any], list[Any]]:
+    """Spreads tree prefixes of specs over the leaves of the named arguments, and of the result. None is a free leaf."""
+    problems: list[str] = []
+    specs = _spread_over_arguments(in_specs, arguments, problems), _spread(out_specs, result, "result", problems)
+    if problems:
+        raise SpecError(listing("bad specs", problems))
+    return specs
+
+
+def _spread(prefix: Any, tree: Any, root: str, problems: list[str]) -> list[Any]:
+    structure: Any
     entries, structure = jax.tree.flatten_with_path(prefix, is_leaf=is_spec)
     try:
         subtrees = structure.flatten_up_to(tree)
     except (ValueError, TypeError) as error:
-        raise SpecError(
+        problems.append(
             f"the specs for {root} are not a prefix of its tree (a list or tuple counts as a subtree; a spec is a "
             f"PartitionSpec, DistSpec or NamedSharding): {str(error)[:300]}"
-        ) from None
+        )
+        return []
     specs = []
     for (keys, spec), subtree in zip(entries, subtrees, strict=True):
         paths = [path for path, _ in leaves_with_paths(subtree)]
-        specs += spec._apply(paths, join_path(root, keys)) if isinstance(spec, Rules) else [spec] * len(paths)
+        specs += spec._apply(paths, join_path(root, keys), problems) if isinstance(spec, Rules) else [spec] * len(paths)
     return specs
 
 
-def specs_per_argument_leaf(in_specs: Any, names: list[str], trees: list[Any]) -> list[Any]:
+def _spread_over_arguments(in_specs: Any, arguments: Mapping[str, Any], problems: list[str]) -> list[Any]:
     if isinstance(in_specs, Rules):
-        paths = [path for name, tree in zip(names, trees, strict=True) for path, _ in leaves_with_paths(tree, name)]
-        return in_specs._apply(paths, "the arguments")
+        paths = [path for name, tree in arguments.items() for path, _ in leaves_with_paths(tree, name)]
+        return in_specs._apply(paths, "the arguments", problems)
     if len(jax.tree.leaves(in_specs, is_leaf=is_spec)) == 1 and not isinstance(in_specs, tuple | list | dict):
-        in_specs = [in_specs] * len(trees)
-    if not isinstance(in_specs, tuple | list) or len(in_specs) != len(trees):
-        raise SpecError(f"in_specs needs a tuple with an entry for each argument ({', '.join(names)}); None is free")
-    return [spec for entry in zip(in_specs, trees, names, strict=True) for spec in specs_per_leaf(*entry)]
+        in_specs = [in_specs] * len(arguments)
+    if not isinstance(in_specs, tuple | list) or len(in_specs) != len(arguments):
+        problems.append(
+            f"in_specs needs a tuple with an entry for each argument ({', '.join(arguments)}); None is free"
+        )
+        return []
+    pairs = zip(in_specs, arguments.items(), strict=True)
+    return [spec for prefix, (name, tree) in pairs for spec in _spread(prefix, tree, name, problems)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,19 @@ from autopar.errors import AutoparError, PlanError, SpecError, listing
 from autopar.graph import compat
 from autopar.graph.importing import import_block, pinned_mesh, value_of
 from autopar.graph.ir import Argument, Graph, Result, Role, Value
+from autopar.graph.origin import line_of_error
 from autopar.graph.roles import assign_roles
 from autopar.graph.signature import Signature, abstract, argument_numbers, leaves_with_paths
-from autopar.graph.spec_trees import specs_per_argument_leaf, specs_per_leaf
+from autopar.graph.spec_trees import specs_per_leaf
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.pins import Pin, resolve_pin
 from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh
 
 # A closed-over array of this size is planned like an argument, rather than copied into the program of every device.
 _LARGE_CONSTANT_BYTES = 1 << 20
+
+# JAX has no one class of error for a constraint that does not fit.
+_BAD_CONSTRAINT = re.compile("Resource axis|has duplicate entries for|One of with_sharding_constraint arguments")
 
 ArgNums = int | Iterable[int]
 
@@ -41,7 +46,9 @@ class Boundary:
 class Trace:
     """A function as a jaxpr. The graph's inputs are the leaves of the arguments, then `large_constants`."""
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], boundary: Boundary, mesh: ProcessMesh | None):
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], boundary: Boundary, mesh: ProcessMesh | None
+    ) -> None:
         if not callable(fn):
             raise PlanError(f"the first argument is the function to plan, not a {type(fn).__name__}")
         self.name: str = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "step")
@@ -49,6 +56,7 @@ class Trace:
         self.donated = argument_numbers("donate_argnums", boundary.donate_argnums, len(args))
         if both := [signature.names[i] for i in self.donated if i in signature.static]:
             raise PlanError(f"a static argument cannot be donated: {both}")
+        self.x64: bool = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         jaxpr, self.result = _make_jaxpr(fn, signature, mesh)
         self._jaxpr, self._constants = compat.without_dead_code(jaxpr)
         self.large_constants = [constant for constant in self._constants if _is_large(constant)]
@@ -56,9 +64,8 @@ class Trace:
         in_specs = boundary.in_specs
         if signature.static and type(in_specs) in (tuple, list) and len(in_specs) == len(args):
             in_specs = signature.dynamic_part(in_specs)
-        names, trees = (list(signature.dynamic_part(side)) for side in (signature.names, signature.args))
-        self._in_specs = specs_per_argument_leaf(in_specs, names, trees)
-        self._out_specs = specs_per_leaf(boundary.out_specs, self.result, "result")
+        arguments = {signature.names[i]: signature.args[i] for i in signature.dynamic}
+        self._in_specs, self._out_specs = specs_per_leaf(in_specs, arguments, boundary.out_specs, self.result)
 
     def pinned_mesh(self) -> Any | None:
         """The mesh that the pins were made for, if they say."""
@@ -102,8 +109,17 @@ def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh 
         def planned_function(*leaves: Any) -> Any:
             return fn(*signature.unflatten(leaves))
 
-        with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(context):
-            jaxpr, result = jax.make_jaxpr(planned_function, return_shape=True)(*(x for _, _, x in signature.leaves))
+        leaves = [leaf for _, _, leaf in signature.leaves]
+        try:
+            with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(context):
+                jaxpr, result = jax.make_jaxpr(planned_function, return_shape=True)(*leaves)
+        except Exception as error:
+            line = line_of_error(error)
+            if isinstance(error, SpecError) and line:
+                raise SpecError(f"{line}: {error}") from None
+            if not isinstance(error, AutoparError) and _BAD_CONSTRAINT.search(str(error)):
+                raise SpecError(f"{line}: a spec does not fit its array or the mesh: {error}") from error
+            raise
         return jaxpr, jax.tree.map(abstract, result)
 
     # A mesh in context ends up in every type, which ties the trace to it. Only a bare PartitionSpec needs one.
@@ -113,15 +129,9 @@ def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh 
         if isinstance(error, AutoparError) or "set_mesh" not in str(error):
             raise
         if mesh is None:
-            raise SpecError(
-                "the function uses a bare PartitionSpec, so pass the mesh with its axes as mesh="
-            ) from error
-    try:
-        return attempt(abstract_mesh(mesh))
-    except ValueError as error:
-        if isinstance(error, AutoparError) or not any(word in str(error) for word in ("mesh", "shard", "Spec")):
-            raise
-        raise SpecError(f"a PartitionSpec in the function does not fit the mesh: {error}") from error
+            problem = "the function uses a bare PartitionSpec, so pass the mesh with its axes as mesh="
+            raise SpecError(f"{line_of_error(error)}: {problem}") from error
+    return attempt(abstract_mesh(mesh))
 
 
 def _is_large(constant: Any) -> bool:
