@@ -9,7 +9,10 @@ from typing import Any
 import jax
 
 from autopar.cost.hardware import Hardware
-from autopar.cost.pricing import Collective, Cost, Priced
+from autopar.cost.outcome import Outcome
+from autopar.cost.pricing import Collective, Cost
+from autopar.errors import PlanError
+from autopar.graph.signature import structure_of
 from autopar.graph.tracing import Trace
 from autopar.mesh.dist_spec import spec_of
 from autopar.mesh.process_mesh import ProcessMesh, describe
@@ -25,9 +28,9 @@ class Plan:
     Only calling, `lower`, `verify`, `shard`, `init` and the properties with JAX shardings need devices.
     """
 
-    def __init__(self, trace: Trace, priced: Priced, devices: Sequence[Any] | None) -> None:
-        self._trace, self._priced, self._devices = trace, priced, devices
-        self._program = priced.program
+    def __init__(self, trace: Trace, outcome: Outcome, devices: Sequence[Any] | None) -> None:
+        self._trace, self._outcome, self._devices = trace, outcome, devices
+        self._priced, self._program = outcome.priced, outcome.priced.program
 
     @property
     def mesh(self) -> ProcessMesh:
@@ -57,7 +60,7 @@ class Plan:
     @property
     def out_specs(self) -> Any:
         specs = (spec_of(self.mesh, buffer.layout) for buffer in self._program.main.outputs)
-        return jax.tree.structure(self._trace.result).unflatten(specs)
+        return structure_of(self._trace.result).unflatten(specs)
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
@@ -76,8 +79,10 @@ class Plan:
     def _executable(self) -> Executable:
         return Executable(self._program, self._trace, self._devices)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the step, first placing the arguments that are not yet in place. It compiles once."""
+        if kwargs:
+            raise PlanError(f"a plan takes its arguments by position, not {list(kwargs)}; parallelize takes keywords")
         return self._executable(args)
 
     def shard(self, *args: Any) -> tuple[Any, ...]:

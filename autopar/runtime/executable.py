@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,12 +12,13 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from autopar.errors import PlanError, listing
-from autopar.graph.signature import abstract, same_static
+from autopar.graph.context import is_tracing
+from autopar.graph.signature import abstract, same_static, structure_of
 from autopar.graph.tracing import Trace
 from autopar.mesh.dist_spec import partition_spec
 from autopar.program.steps import Buffer, Program
 from autopar.runtime.lowering import Evaluator
-from autopar.runtime.placement import place
+from autopar.runtime.placement import place, private_copy
 
 # XLA:CPU drops barriers before it merges common work, which would undo recomputation and repeated gathers.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
@@ -28,7 +31,8 @@ class Executable:
         shardings = [self._sharding(buffer) for buffer in program.main.inputs]
         count = len(self.signature.leaves)
         self.leaf_shardings, self._constant_shardings = shardings[:count], shardings[count:]
-        self.out_shardings = jax.tree.structure(trace.result).unflatten(map(self._sharding, program.main.outputs))
+        self.out_shardings = structure_of(trace.result).unflatten(map(self._sharding, program.main.outputs))
+        self._donated = [i for i, (number, _, _) in enumerate(self.signature.leaves) if number in trace.donated]
         self._compiled: Callable[..., Any] | None = None
         self._extra: tuple[Any, ...] = ()
 
@@ -45,7 +49,7 @@ class Executable:
     def _jit(self, **options: Any) -> Any:
         def step(*args: Any) -> Any:
             outputs = Evaluator(self.program.mesh, self.jax_mesh).run(self.program.main, jax.tree.leaves(args))
-            return jax.tree.structure(self.trace.result).unflatten(outputs)
+            return structure_of(self.trace.result).unflatten(outputs)
 
         step.__name__ = self.trace.name
         in_shardings = self._arrange(self.leaf_shardings, self._constant_shardings)
@@ -56,31 +60,50 @@ class Executable:
         on_cpu = self.jax_mesh.devices.flat[0].platform == "cpu"
         jitted = self._jit(donate_argnums=donated, compiler_options=_CPU_OPTIONS if on_cpu else None)
         constants = _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), jax.enable_x64(self.trace.x64):
             return jitted.lower(*self._arrange(self.abstract_leaves(), constants))
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
-        signature = self.signature
-        if self._compiled is not None and len(args) == len(signature.args):
-            # The compiled program checks its arguments faster than Python could, and raises before it donates any.
-            try:
-                if not signature.static:
-                    return self._compiled(*args, *self._extra)
-                if all(same_static(signature.args[i], args[i]) for i in signature.static):
-                    return self._compiled(*signature.dynamic_part(args), *self._extra)
-            except (TypeError, ValueError):
-                pass
+        signature, tracing = self.signature, is_tracing()
         if len(args) != len(signature.args):
             raise PlanError(f"the plan takes {len(signature.args)} arguments {signature.names}, not {len(args)}")
+        if self._compiled is not None and not tracing and self._can_try(args):
+            # The compiled program checks types and placement faster than Python could, and before it donates anything.
+            with suppress(TypeError, ValueError):
+                return self._compiled(*signature.dynamic_part(args), *self._extra)
         leaves = self._checked_leaves(args)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if tracing:
             with use_abstract_mesh(AbstractMesh((), ())):
                 return self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
         if self._compiled is None:
             constants = place(self.trace.large_constants, self._constant_shardings)
             self._extra = (constants,) if constants else ()
             self._compiled = self.lower().compile()
-        return self._compiled(*signature.treedef.unflatten(place(leaves, self.leaf_shardings)), *self._extra)
+        return self._compiled(*signature.treedef.unflatten(self._place(leaves)), *self._extra)
+
+    def _can_try(self, args: tuple[Any, ...]) -> bool:
+        """The runtime does not survive a deleted array or one that is donated and passed again, so look for those."""
+        if not all(same_static(self.signature.args[i], args[i]) for i in self.signature.static):
+            return False
+        leaves = jax.tree.leaves(self.signature.dynamic_part(args))
+        if len(leaves) != len(self.leaf_shardings):
+            return False
+        uses = Counter(map(id, leaves))
+        if len(uses) < len(leaves) and any(uses[id(leaves[i])] > 1 for i in self._donated):
+            return False
+        return not any(leaf.is_deleted() for leaf in leaves if hasattr(leaf, "is_deleted"))
+
+    def _place(self, leaves: Sequence[Any]) -> list[Any]:
+        """Places leading leaves, so that none which will be donated shares memory with another array."""
+        placed = place(leaves, self.leaf_shardings[: len(leaves)])
+        uses = Counter(map(id, leaves))
+        for i in (i for i in self._donated if i < len(leaves) and isinstance(leaves[i], jax.Array)):
+            if uses[id(leaves[i])] > 1:
+                uses[id(leaves[i])] -= 1
+                placed[i] = private_copy(placed[i])
+            elif placed[i] is not leaves[i]:
+                placed[i] = private_copy(placed[i])  # a move reuses the blocks that are already on the right device
+        return placed
 
     @cached_property
     def _nested(self) -> Any:
@@ -99,16 +122,12 @@ class Executable:
         return leaves
 
     def shard(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        leaves = self._checked_leaves(args)
-        trees = iter(
-            jax.tree.structure(self.signature.dynamic_part(args)).unflatten(
-                place(leaves, self.leaf_shardings[: len(leaves)])
-            )
-        )
+        leaves = self._place(self._checked_leaves(args))
+        trees = iter(structure_of(self.signature.dynamic_part(args)).unflatten(leaves))
         return tuple(arg if i in self.signature.static else next(trees) for i, arg in enumerate(args))
 
     def init(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-        leaves, structure = jax.tree.flatten(tuple(args))
+        leaves, structure = jax.tree.leaves(args), structure_of(args)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
 
         def initialise(traced: dict[int, Any]) -> Any:
@@ -126,7 +145,7 @@ class Executable:
                 problems = self.signature.differences(result)
             if problems:
                 raise PlanError(listing("the initialiser must return the plan's leading arguments", problems))
-            shape = jax.tree.structure(result)
+            shape = structure_of(result)
             return jax.jit(initialise, out_shardings=shape.unflatten(self.leaf_shardings[: shape.num_leaves]))(arrays)
 
 
