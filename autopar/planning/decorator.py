@@ -11,8 +11,10 @@ from typing import Any, overload
 import jax
 
 from autopar.errors import PlanError
+from autopar.graph.context import trace_settings
 from autopar.graph.ir import Role
 from autopar.graph.signature import Signature, abstract
+from autopar.graph.tracing import Boundary, Trace
 from autopar.planning import entry
 from autopar.planning.plans import Plan
 
@@ -55,23 +57,26 @@ class Parallelized:
         except (TypeError, ValueError):
             parameters = []
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
-        self._marked = {kind: self._read_marks(kind, parameters) for kind in ("static", "donate")}
+        self._required = sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters)
+        roles = [kind for kind in ("state", "input") if options.get(f"{kind}_argnums") is not None]
+        self._marked = {kind: self._read_marks(kind, parameters) for kind in ("static", "donate", *roles)}
         self._calls: dict[Hashable, _CallForm] = {}
 
     def _read_marks(self, kind: str, parameters: list[inspect.Parameter]) -> set[int | str]:
-        """The static or donated arguments, by number and by name, since a call may give them either way."""
+        """The arguments that an option marks, by number and by name, since a call may give them either way."""
         numbers, names = (_listed(self._options.pop(f"{kind}_{form}", ())) for form in ("argnums", "argnames"))
         kinds = {p.kind for p in parameters}
-        if parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
-            if unknown := [name for name in names if name not in [p.name for p in parameters]]:
-                raise PlanError(f"{kind}_argnames names {unknown}, which the function does not take")
+        unknown = [name for name in names if name not in [p.name for p in parameters]]
+        if unknown and parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+            raise PlanError(f"{kind}_argnames names {unknown}, which the function does not take")
         if parameters and inspect.Parameter.VAR_POSITIONAL not in kinds:
-            if beyond := [n for n in numbers if not isinstance(n, int) or n >= len(self._positional)]:
-                raise PlanError(f"{kind}_argnums names {beyond}, but the function takes {len(self._positional)}")
+            count = len(self._positional)
+            if beyond := [n for n in numbers if not isinstance(n, int) or not -count <= n < count]:
+                raise PlanError(f"{kind}_argnums names {beyond}, but the function takes {count}")
         return {*numbers, *names, *(name for i, name in enumerate(self._positional) if i in numbers)}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         form, values = self._bind(args, kwargs)
@@ -86,9 +91,10 @@ class Parallelized:
         while kwargs and len(args) < len(self._positional) and self._positional[len(args)] in kwargs:
             args += (kwargs.pop(self._positional[len(args)]),)
         keywords = tuple(sorted(kwargs))
-        form = self._calls.get((len(args), keywords))
+        key = (len(args), keywords, trace_settings())
+        form = self._calls.get(key)
         if form is None:
-            form = self._calls[len(args), keywords] = self._form(len(args), keywords)
+            form = self._calls[key] = self._form(len(args), keywords)
         return form, (*args, *(kwargs[name] for name in keywords))
 
     def _form(self, count: int, keywords: tuple[str, ...]) -> _CallForm:
@@ -100,10 +106,10 @@ class Parallelized:
                 for i, name in enumerate(names)
                 if name in marks or (i < count and not marks.isdisjoint((i, i - count)))
             )
+        if type(options.get("in_specs")) in (tuple, list):
+            options["in_specs"] = self._specs_for(tuple(options["in_specs"]), names, count, options["static_argnums"])
         if not keywords:
             return _CallForm(self._fn, options)
-        if type(specs := options.get("in_specs")) in (tuple, list) and len(specs) == count:
-            options["in_specs"] = (*specs, *(None for _ in keywords))
 
         @functools.wraps(self._fn)
         def by_position(*values: Any) -> Any:
@@ -113,9 +119,34 @@ class Parallelized:
         by_position.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return _CallForm(by_position, options)
 
+    def _specs_for(self, specs: tuple[Any, ...], names: list[str], count: int, static: tuple[int, ...]) -> Any:
+        """An entry per argument of this call, which may leave out optional ones, or add some that are then free."""
+        dynamic = [name for i, name in enumerate(names[:count]) if i not in static]
+        if len(specs) == len(dynamic):
+            covered = dynamic  # as in `jax.jit`, static arguments need no entry
+        elif len(specs) == count or self._required <= len(specs) <= len(self._positional):
+            covered = [*names[:count], *self._positional[count:]][: len(specs)]
+        else:
+            return specs  # `plan` says what is wrong with them
+        return tuple(map(dict(zip(covered, specs, strict=True)).get, names))
+
+
+class _Method:
+    """A bound method whose `plan` is bound too."""
+
+    def __init__(self, function: Parallelized, instance: object) -> None:
+        functools.update_wrapper(self, types.MethodType(function._fn, instance), updated=())
+        self._function, self._instance = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        return self._function.plan(self._instance, *args, **kwargs)
+
 
 class _CallForm:
-    """The plans for calls that pass the same arguments by position and by keyword."""
+    """The plans for calls that pass the same arguments by position and by keyword, under the same settings."""
 
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
         self._fn, self._options = fn, options
@@ -134,7 +165,7 @@ class _CallForm:
             Signature.of(self._fn, args, self._static)  # names any leaf that is no array
             raise PlanError(f"static arguments must be hashable, but one of {[x for _, x in static]} is not") from None
         if found is None:
-            known = (plan for plan in self._plans.values() if _serves(plan, args, leaves))
+            known = (plan for plan in self._plans.values() if _serves(plan, self._fn, args, leaves))
             found = self._plans[key] = next(known, None) or entry.plan(self._fn, *args, **self._options)
         return found
 
@@ -143,13 +174,23 @@ def _type_of(leaf: Any) -> Hashable:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
 
 
-def _serves(plan: Plan, args: tuple[Any, ...], leaves: list[Any]) -> bool:
+def _serves(plan: Plan, fn: Callable[..., Any], args: tuple[Any, ...], leaves: list[Any]) -> bool:
     """Placement does not call for a new plan. Nor does state that went in as a Python scalar and came back an array."""
     trace = plan._trace
-    return not trace.signature.differences(args) and all(
-        trace.roles[number] is Role.STATE or planned.weak_type == abstract(leaf).weak_type
-        for (number, _, planned), leaf in zip(trace.signature.leaves, leaves, strict=True)
+    if trace.signature.differences(args):
+        return False
+    pairs = zip(trace.signature.leaves, leaves, strict=True)
+    changed = {number for (number, _, planned), leaf in pairs if planned.weak_type != abstract(leaf).weak_type}
+    return all(trace.roles[number] is Role.STATE for number in changed) and (
+        not changed or _same_result_types(fn, plan, args)
     )
+
+
+def _same_result_types(fn: Callable[..., Any], plan: Plan, args: tuple[Any, ...]) -> bool:
+    """A scalar may only look like state, as a factor does beside a loss, and then its weak type decides promotion."""
+    trace = plan._trace
+    other = Trace(fn, args, Boundary(static_argnums=trace.signature.static), plan.mesh)
+    return [leaf.dtype for leaf in jax.tree.leaves(other.result)] == [x.dtype for x in jax.tree.leaves(trace.result)]
 
 
 def _listed(marks: Any) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +12,14 @@ import jax
 from jax.sharding import Mesh
 
 from autopar.cost.hardware import Hardware, resolve_hardware
-from autopar.cost.pricing import Priced
+from autopar.cost.outcome import Outcome
 from autopar.errors import SpecError
+from autopar.graph.context import enclosing_mesh
 from autopar.graph.tracing import ArgNums, Boundary, Trace
 from autopar.mesh.process_mesh import MeshLike, ProcessMesh, as_process_mesh, describe, is_int
 from autopar.planning.plans import Plan
 from autopar.report.text import unknown_primitives
-from autopar.search.planner import complete_graph, search_graph
+from autopar.search.planner import Goal, complete_graph, search_graph
 
 
 def plan(
@@ -24,6 +27,7 @@ def plan(
     *args: Any,
     mesh: MeshLike | int | None = None,
     hardware: Hardware | str | None = None,
+    memory_limit: float | None = None,
     in_specs: Any = None,
     out_specs: Any = None,
     donate_argnums: ArgNums = (),
@@ -36,8 +40,8 @@ def plan(
     Args:
         fn: A function written for one device, such as a training step.
         args: Its arguments, as arrays or ShapeDtypeStructs.
-        mesh: A mesh; or a count of devices; or None for all devices. With a count or None, pins that were made for a
-            mesh decide it.
+        mesh: A mesh; or a count of devices; or None for the mesh of an enclosing `jax.set_mesh`, or else all
+            devices. With a count or all devices, pins that were made for a mesh decide it.
         hardware: What to price the plan for. None detects it.
         in_specs: Pins for the arguments, as a tree prefix. None leaves a subtree free, `P()` replicates, and
             `P.UNCONSTRAINED` frees one dimension.
@@ -60,12 +64,15 @@ def plan(
         state_argnums=state_argnums,
         input_argnums=input_argnums,
     )
-    if mesh is None and not (context := jax.sharding.get_abstract_mesh()).empty:
-        mesh = context
-    trace = Trace(fn, args, boundary, None if mesh is None or is_int(mesh) else as_process_mesh(mesh))
+    if mesh is None:
+        mesh = enclosing_mesh()
+    elif is_int(mesh):
+        mesh = int(mesh)
+    trace = Trace(fn, args, boundary, None if mesh is None or isinstance(mesh, int) else as_process_mesh(mesh))
     mesh = _settle_mesh(mesh, trace)
     process_mesh = ProcessMesh.from_shape({"x": mesh}) if isinstance(mesh, int) else as_process_mesh(mesh)
-    priced = search_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
+    goal = Goal(resolve_hardware(hardware, process_mesh.size), memory_limit or float('inf'))
+    priced = search_graph(trace.graph(process_mesh), [process_mesh], goal)
     return _finish(trace, priced, _foreign_devices(mesh))
 
 
@@ -120,9 +127,16 @@ def _foreign_devices(mesh: object) -> Sequence[Any] | None:
     return None
 
 
-def _finish(trace: Trace, priced: Priced, devices: Sequence[Any] | None) -> Plan:
+def _finish(trace: Trace, outcome: Outcome, devices: Sequence[Any] | None) -> Plan:
+    priced = outcome.priced
     for name, sentence in unknown_primitives(priced).items():
         # Printing is meant to happen once, on whole values, so it is only noted in `explain`.
         if priced.program.mesh.size > 1 and not name.startswith("debug_"):
-            warnings.warn(sentence, stacklevel=3)
-    return Plan(trace, priced, devices)
+            warnings.warn(sentence, stacklevel=_callers_level())
+    return Plan(trace, outcome, devices)
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest caller outside this package."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()))
+    return next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") != __package__), 1)
