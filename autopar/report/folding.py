@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"\d+")
+# A model and its few copies each hold a large share of the leaves. Small trees that happen to agree are left alone.
+_MOST_COPIES = 6
 
 
 class Group(NamedTuple):
@@ -24,20 +27,38 @@ def fold(paths: Sequence[str], details: Sequence[Hashable]) -> list[Group]:
     for i, path in enumerate(paths):
         if i not in covered:
             alike[tuple(_NUMBER.split(path)), details[i]].append(i)
-    groups = [Group(_label([paths[i] for i in members]), members) for members in alike.values()]
+    grids = [grid for members in alike.values() for grid in _grids(paths, members)]
+    groups = [Group(_label([paths[i] for i in grid]), grid) for grid in grids]
     return sorted(groups + mirrored, key=lambda group: group.members[0])
 
 
 def _mirrors(paths: Sequence[str], details: Sequence[Hashable]) -> list[Group]:
-    """Finds copies of the first argument inside the others, as optimizer moments are."""
-    root = paths[0].partition("/")[0] if paths else ""
-    model = [(path[len(root) :], details[i]) for i, path in enumerate(paths) if path.startswith(root + "/")]
-    groups = []
-    for start in range(len(model), len(paths) - len(model) + 1) if len(model) > 1 else ():
-        prefix = paths[start].removesuffix(model[0][0])
-        if all((paths[i], details[i]) == (prefix + tail, detail) for i, (tail, detail) in enumerate(model, start)):
-            groups.append(Group(prefix + "/*", list(range(start, start + len(model))), root))
+    """Finds subtrees that repeat another one, as optimizer moments repeat the parameters."""
+    subtrees: dict[str, list[int]] = defaultdict(list)
+    for i, path in enumerate(paths):
+        for slash in re.finditer("/", path):
+            subtrees[path[: slash.start()]].append(i)
+    originals: dict[Hashable, str] = {}
+    groups: list[Group] = []
+    for root, members in sorted(subtrees.items(), key=lambda item: item[0].count("/")):
+        if len(members) < max(2, len(paths) / _MOST_COPIES) or any(members[0] in group.members for group in groups):
+            continue
+        original = originals.setdefault(tuple((paths[i][len(root) :], details[i]) for i in members), root)
+        numbered = _NUMBER.search(root.rpartition("/")[2]) and _NUMBER.search(original.rpartition("/")[2])
+        if _NUMBER.split(root) != _NUMBER.split(original) and not numbered:
+            groups.append(Group(root + "/*", members, original))
     return groups
+
+
+def _grids(paths: Sequence[str], members: list[int]) -> list[list[int]]:
+    """Cuts a group until each part holds every combination of its numbers, which is what its label says."""
+    columns = list(zip(*(_NUMBER.findall(paths[i]) for i in members), strict=True))
+    if math.prod(len(set(column)) for column in columns) <= len(members):
+        return [members]
+    parts: dict[str, list[int]] = defaultdict(list)
+    for number, member in zip([column for column in columns if len(set(column)) > 1][-1], members, strict=True):
+        parts[number].append(member)
+    return [grid for part in parts.values() for grid in _grids(paths, part)]
 
 
 def _label(paths: Sequence[str]) -> str:

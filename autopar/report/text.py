@@ -73,10 +73,12 @@ def _arguments(priced: Priced, chosen: Sequence[int] | None = None) -> str:
     program, mesh = priced.program, priced.program.mesh
     leaves = list(zip(program.graph.arguments, program.main.inputs, strict=True))
     leaves = leaves if chosen is None else [leaves[i] for i in chosen]
-    details = [(a.role, str(b.value), show_layout(b.layout, mesh) + " pinned" * bool(a.pin)) for a, b in leaves]
+    details = [(a.role, str(b.value), show_layout(b.layout, mesh)) for a, b in leaves]
     rows = []
     for label, members, mirrors in fold([argument.path for argument, _ in leaves], details):
         role, array, spec = details[members[0]]
+        if pinned := sum(any(axes is not None for axes in leaves[i][0].pin or ()) for i in members):
+            spec += " pinned" if pinned == len(members) else " partly pinned"
         size = in_bytes(sum(leaves[i][1].nbytes(mesh.shape) for i in members))
         rows.append((label, role, "", f"as {mirrors}", size) if mirrors else (label, role, array, spec, size))
     return table(("path", "role", "array", "spec", "per device"), rows, numeric=("per device",))

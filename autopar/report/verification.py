@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -50,7 +51,8 @@ def compare(cost: Cost, lowered: jax.stages.Lowered, devices: int) -> Verificati
         partitioned, final = report.partitioned, report.final
     else:
         # Nothing is partitioned, and later passes may hide matmuls in library calls: read the program as lowered.
-        partitioned = hlo_meter.measure_text(lowered.as_text("hlo", debug_info=True))
+        computation: Any = lowered.compiler_ir("hlo")
+        partitioned = hlo_meter.measure_text(computation.get_hlo_module().to_string())
         final = hlo_meter.measure(lowered.compile())
     return Verification(
         wire_bytes=Comparison(cost.wire_bytes, partitioned.wire_bytes),
