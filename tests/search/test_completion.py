@@ -1,0 +1,129 @@
+"""`complete` on whole programs: given specs stay, spread to gradients and moments, and give the standard layouts."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from benchmarks.workloads import ALL, WORKLOADS
+from tests.planning.helpers import GRID, LINE, assert_runs_like_jit, f32, is_split, normal, step, step_args
+
+MEGATRON = {"up": P(None, "mp"), "down": P("mp")}
+
+
+def test_what_no_spec_reaches_is_replicated():
+    plan = ap.complete(step, *step_args(), mesh=GRID)
+    assert not any(map(is_split, jax.tree.leaves((plan.in_specs, plan.out_specs))))
+    assert not plan.collectives
+
+
+def test_one_weight_decides_its_partner_and_the_moments():
+    args = step_args()
+    plan = ap.complete(step, *args, mesh=GRID, in_specs=ap.Rules({"^params/up": P(None, "mp"), "batch/x": P("dp")}))
+    params, (adam, _), batch = plan.in_specs
+    assert jax.tree.map(lambda spec: spec.dims_mapping, params) == {"up": (-1, 1), "down": (1, -1)}
+    assert adam.mu == adam.nu == params
+    assert batch["y"] == batch["x"]
+    assert plan.out_specs[:2] == plan.in_specs[:2]
+    assert {c.kind for c in plan.collectives} == {"all-reduce"}
+    assert_runs_like_jit(plan, step, *args)
+
+
+def test_specs_reach_the_gradients():
+    gradient = jax.grad(lambda params, x: jnp.sum(jnp.tanh(x @ params["up"]) @ params["down"]))
+    plan = ap.complete(gradient, step_args()[0], f32(8, 16), mesh=GRID, in_specs=(MEGATRON, P("dp")), state_argnums=())
+    assert plan.out_specs == plan.in_specs[0]
+
+
+def test_specs_spread_backward_from_a_result_through_a_loop():
+    def layers(ws, x):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0]
+
+    plan = ap.complete(layers, f32(3, 16, 16), f32(8, 16), mesh=LINE, out_specs=P("x"), state_argnums=())
+    assert [spec.dims_mapping for spec in plan.in_specs] == [(-1, -1, -1), (0, -1)]
+    assert not plan.collectives
+
+
+@pytest.mark.parametrize(("rows", "columns", "gathered"), [(4096, 8, "f32[64,8]"), (8, 4096, "f32[8,64]")])
+def test_at_a_conflict_the_smaller_operand_moves(rows, columns, gathered):
+    plan = ap.complete(jnp.dot, f32(rows, 64), f32(64, columns), mesh=LINE, in_specs=(P("x"), P(None, "x")))
+    assert [spec.dims_mapping for spec in plan.in_specs] == [(0, -1), (-1, 0)]
+    assert [(c.kind, c.array) for c in plan.collectives] == [("all-gather", gathered)]
+
+
+def test_conflicting_specs_all_stay_and_the_values_are_right():
+    def add(a, b):
+        return a + b
+
+    a, b = normal(8, 8), normal(8, 8, seed=1)
+    specs = P("dp", "mp"), P("mp", "dp")
+    plan = ap.complete(add, a, b, mesh=GRID, in_specs=specs, out_specs=P(None, ("mp", "dp")))
+    assert (*(spec.partition_spec for spec in plan.in_specs), plan.out_specs.dims_mapping) == (*specs, (-1, (1, 0)))
+    assert all(c.source.startswith(__file__) for c in plan.collectives)
+    assert_runs_like_jit(plan, add, a, b)
+
+
+def real_size(name):
+    work = WORKLOADS[name]["real"]()
+    return work, AbstractMesh(work.mesh_shape, work.axis_names, axis_types=(AxisType.Auto,) * 2)
+
+
+def complete_recipe(work, mesh, recipe):
+    def constrain(name, value):
+        if name not in recipe.hints:
+            return value
+        return lax.with_sharding_constraint(value, jax.tree.map(partial(NamedSharding, mesh), recipe.hints[name]))
+
+    fn = partial(work.step, constrain=constrain)
+    return ap.complete(fn, *work.abstract_args(), mesh=mesh, in_specs=recipe.in_specs, out_specs=recipe.out_specs)
+
+
+# The figures were read from XLA's programs for the same recipes.
+@pytest.mark.parametrize(
+    ("name", "recipe", "wire_gb", "tflop"),
+    [
+        ("mlp", "tp_all", 0.0275, 0.0505),
+        ("gpt2", "zero1", 0.882, 3.50),
+        ("llama", "fsdp", 45.4, 261.4),
+        ("moe", "ep", 1.70, 5.79),
+        ("resnet", "dp", 0.0381, 0.155),
+    ],
+)
+def test_recipes_cost_what_they_compile_to(name, recipe, wire_gb, tflop):
+    work, mesh = real_size(name)
+    cost = complete_recipe(work, mesh, work.recipes[recipe]).cost
+    assert cost.wire_bytes == pytest.approx(wire_gb * 1e9, rel=0.03)
+    assert cost.flops == pytest.approx(tflop * 1e12, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_recipe_keeps_its_specs_and_shares_the_work(name):
+    work, mesh = real_size(name)
+    whole = ap.complete(work.step, *work.abstract_args(), mesh=mesh).cost.flops
+    for label, recipe in work.recipes.items():
+        plan = complete_recipe(work, mesh, recipe)
+        for given, found in zip(*map(jax.tree.leaves, (recipe.in_specs, plan.in_specs)), strict=True):
+            assert ap.DistSpec.from_sharding(NamedSharding(mesh, given), found.ndim) == found, label
+        # With tensor parallelism, the experts' recipes repeat dispatch and combine along the model axis.
+        repeated = 1.5 if name == "moe" and label.endswith("tp") else 1.05
+        assert plan.cost.flops <= repeated * whole / mesh.size, label
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in ("mlp", "llama") else pytest.param(n, marks=pytest.mark.slow) for n in WORKLOADS]
+)
+def test_pinning_only_the_batch_gives_plain_data_parallelism(name):
+    work, mesh = real_size(name)
+    params, opt_state, batch = work.abstract_args()
+    plan = ap.complete(work.step, params, opt_state, batch, mesh=mesh, in_specs=(None, None, P(ALL)))
+    assert not any(map(is_split, jax.tree.leaves(plan.in_specs[:2])))
+    assert {c.kind for c in plan.collectives} == {"all-reduce"}
+    # Each use of a weight has its gradient reduced once, and GPT-2 uses its embedding twice.
+    used = [*jax.tree.leaves(params), *([params["embed"]] if name == "gpt2" else [])]
+    assert plan.cost.wire_bytes <= 2 * sum(4 * leaf.size for leaf in used)
