@@ -2,20 +2,104 @@
 
 from __future__ import annotations
 
-from autopar.cost.hardware import Hardware
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.cost.hardware import Hardware, island_capacity
+from autopar.cost.torus import Reach, Torus
 from autopar.mesh.layout import Axes, ways
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.mesh.routes import MoveKind, wire_bytes
 
 
+class _Rates(NamedTuple):
+    """The seconds that collectives over some axes need to start, and per byte that a device starts with."""
+
+    latency: float
+    gather: float
+    exchange: float
+    permute: float
+
+
 class Network:
     def __init__(self, hardware: Hardware, mesh: ProcessMesh) -> None:
         self.hardware, self.mesh_shape = hardware, mesh.shape
+        self._link_bandwidth = hardware.link_bandwidth * hardware.link_efficiency
+        self._rates: dict[Axes, _Rates] = {}
+        ranks = np.array(mesh.process_ids, np.int64).reshape(mesh.shape)
+        devices = int(ranks.max()) + 1
+        island = min(island_capacity(hardware) or devices, devices)
+        self._island, self._position = np.divmod(ranks, island)
+        self._torus = Torus(hardware.torus, hardware.torus_wrap, island, mesh.shape) if hardware.torus else None
+        self._is_uniform = self._torus is None and self._island.min() == self._island.max()
 
     def seconds(self, kind: MoveKind, axes: Axes, block_bytes: float) -> float:
         """The time of one collective over `axes`, where each device starts with `block_bytes`."""
-        hops = 1 if kind is MoveKind.PERMUTE else sum(self.mesh_shape[axis] - 1 for axis in axes)
-        latency = hops * self.hardware.link_latency * (2 if kind is MoveKind.ALL_REDUCE else 1)
-        transfer = wire_bytes(kind, ways(axes, self.mesh_shape), block_bytes) / self.hardware.link_bandwidth
+        latency, transfer = self.terms(kind, axes, block_bytes)
         # Hops and transfers are pipelined, so the slower one decides. Rounding the corner keeps bytes from being free.
         return float((latency**4 + transfer**4) ** 0.25)
+
+    def terms(self, kind: MoveKind, axes: Axes, block_bytes: float) -> tuple[float, float]:
+        """The seconds that the hops alone would take, and the transfer alone."""
+        size = ways(axes, self.mesh_shape)
+        passes = 2 if kind is MoveKind.ALL_REDUCE else 1
+        if self._is_uniform:
+            hops = 1 if kind is MoveKind.PERMUTE else sum(self.mesh_shape[axis] - 1 for axis in axes)
+            latency = hops * self.hardware.link_latency * passes
+            return latency, wire_bytes(kind, size, block_bytes) / self._link_bandwidth
+        rates = self._rates_over(tuple(sorted(axes)))
+        match kind:
+            case MoveKind.ALL_GATHER:
+                return rates.latency, rates.gather * block_bytes
+            case MoveKind.REDUCE_SCATTER | MoveKind.ALL_REDUCE:
+                return passes * rates.latency, passes * rates.gather * block_bytes / size
+            case MoveKind.ALL_TO_ALL:
+                return rates.latency, rates.exchange * block_bytes
+            case MoveKind.PERMUTE:
+                return rates.latency, rates.permute * block_bytes
+        return 0.0, 0.0
+
+    def _rates_over(self, axes: Axes) -> _Rates:
+        if axes not in self._rates:
+            # Capped term by term by each way to do it in two stages, or the search would split collectives for nothing.
+            options = [self._at_once(axes)]
+            for first in (part for count in range(1, len(axes)) for part in combinations(axes, count)):
+                one, two = self._rates_over(first), self._rates_over(tuple(a for a in axes if a not in first))
+                gather = one.gather + ways(first, self.mesh_shape) * two.gather
+                options.append(
+                    _Rates(one.latency + two.latency, gather, one.exchange + two.exchange, one.permute + two.permute)
+                )
+            self._rates[axes] = _Rates(*map(min, zip(*options, strict=True)))
+        return self._rates[axes]
+
+    def _at_once(self, axes: Axes) -> _Rates:
+        """All groups run together, so the slowest decides. A *part* is the members of a group on one island."""
+        hardware, size = self.hardware, ways(axes, self.mesh_shape)
+        if size == 1:
+            return _Rates(0.0, 0.0, 0.0, 0.0)
+        order = [*(axis for axis in range(len(self.mesh_shape)) if axis not in axes), *axes]
+        island, position = (array.transpose(order).ravel() for array in (self._island, self._position))
+        islands = island.max() + 1
+        keys, part = np.unique(np.arange(island.size) // size * islands + island, return_inverse=True)
+        members = np.bincount(part)
+        if self._torus:
+            inside = self._torus.reach(part, position)
+        else:
+            inside = Reach(members - 1, 1 - 1 / members, 1 - 1 / members)
+
+        link = self._link_bandwidth
+        network = (hardware.network_bandwidth or hardware.link_bandwidth) * hardware.link_efficiency
+        network_latency = hardware.link_latency if hardware.network_latency is None else hardware.network_latency
+        # Between islands, libraries switch to trees where latency matters.
+        steps = int(np.bincount(keys // islands).max() - 1).bit_length()
+        # A part has the egress of its own members; that of the island's other devices serves their groups.
+        fewest = int(members.min())
+        outside = size - fewest
+        return _Rates(
+            latency=float(inside.hops.max()) * hardware.link_latency + steps * network_latency,
+            gather=max(size * float(inside.gather.max()) / link, outside / fewest / network),
+            exchange=max(float(inside.exchange.max()) / link, outside / size / network),
+            permute=max(max(float(inside.exchange.max()), float(members.max() > 1)) / link, (outside > 0) / network),
+        )
