@@ -20,6 +20,11 @@ def without_dead_code(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return partial_eval.dce_jaxpr(flat, True, instantiate=True)[0], consts
 
 
+def called_jaxpr(params: Mapping[str, Any]) -> Any:
+    """The body of a call. The name of its parameter varies with the primitive and the version."""
+    return next(params[name] for name in ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr") if name in params)
+
+
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many operands of a `scan` are loop constants, and how many are carried."""
     if "num_consts" in params:

@@ -11,19 +11,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-# Primitives that only call another jaxpr, and the parameter that holds it.
+from autopar.graph import compat
+
+# Primitives that only call the one jaxpr in their parameters.
 _CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "linear_call": "callee",
-    "remat_opt": "fwd_jaxpr",
+    "call",
+    "closed_call",
+    "composite",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "custom_vmap_call",
+    "eval_jaxpr",
+    "jit",
+    "linear_call",
+    "remat2",
+    "remat_opt",
 }
 
 
@@ -31,7 +33,7 @@ def expansion(eqn: Any) -> Any | None:
     """A jaxpr that does the same as `eqn` on its operands, or None if the equation is an op of its own."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
-        return params[_CALLS[name]]
+        return compat.called_jaxpr(params)
     if name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
         # The first branch is for Pallas kernels, which a plan never looks into. `jnp.diagonal` has one.
         return _traced(lambda index, *operands: core.jaxpr_as_fun(params["branches"][1])(*operands), eqn)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from autopar.mesh.layout import Shape
 
@@ -115,10 +115,11 @@ EITHER_OPERAND = ((0,), (1,))
 
 Maker = Callable[[Call], Rule]
 BUILT_IN: dict[str, Maker] = {}
+_M = TypeVar("_M", bound=Maker)
 
 
-def rule_for(*names: str) -> Callable[[Maker], Maker]:
-    def register(maker: Maker) -> Maker:
+def rule_for(*names: str) -> Callable[[_M], _M]:
+    def register(maker: _M) -> _M:
         BUILT_IN.update(dict.fromkeys(names, maker))
         return maker
 
