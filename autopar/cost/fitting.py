@@ -20,6 +20,8 @@ def measure(devices: Sequence[Any]) -> Hardware:
     # The preset supplies only what is not timed. For an unknown kind, the CPU's says that all links are alike.
     name = preset_of(devices[0])
     start = Hardware(**observed(preset_figures(name or "cpu"), devices))
+    if name is None:
+        start = replace(start, platform=devices[0].platform if devices[0].platform in ("tpu", "gpu") else None)
     islands = islands_of(devices)
     if len(sizes := sorted({len(island) for island in islands})) > 1:
         raise PlanError(f"cannot measure nodes or slices of unequal sizes {sizes}; pass as many devices from each")

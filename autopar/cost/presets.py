@@ -85,7 +85,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "h100": _gpu(flops=9.89e14, memory_bytes=80e9, memory_bandwidth=3.35e12, link_bandwidth=4.5e11),
     "h200": _gpu(flops=9.89e14, memory_bytes=141e9, memory_bandwidth=4.8e12, link_bandwidth=4.5e11),
     "b200": _gpu(flops=2.25e15, memory_bytes=180e9, memory_bandwidth=8e12, link_bandwidth=9e11, flops_efficiency=0.78),
-    "cpu": dict(flops=5e10, memory_bytes=16e9, memory_bandwidth=1e10, link_bandwidth=5e9, link_latency=2e-5, platform="cpu"),
+    "cpu": dict(
+        flops=5e10, memory_bytes=16e9, memory_bandwidth=1e10, link_bandwidth=5e9, link_latency=2e-5, platform="cpu"
+    ),
 }
 
 # As `device_kind` spells them.
