@@ -23,6 +23,16 @@ def build_program(assignment: Assignment, mesh: ProcessMesh, router: Router) -> 
     return Program(graph, mesh, _Builder(assignment, router, graph.body).build())
 
 
+def _without_unread_reshards(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
+    """Every reader may have found its layout ready without the held one. XLA drops that reshard, so it is not paid."""
+    read, needed = set(outputs), []
+    for step in reversed(steps):
+        if not isinstance(step, Reshard) or step.outputs[0] in read:
+            read.update(step.inputs)
+            needed.append(step)
+    return needed[::-1]
+
+
 class _Builder:
     def __init__(self, assignment: Assignment, router: Router, block: Block) -> None:
         self.assignment, self.sites, self.router, self.block = assignment, assignment.sites, router, block
@@ -45,7 +55,7 @@ class _Builder:
                 self._begin(stage)
             self._add(op)
         outputs = [self._read((self.block, i), UNKNOWN) for i in range(len(self.block.outputs))]
-        return Routine(inputs, self.steps, outputs)
+        return Routine(inputs, _without_unread_reshards(self.steps, outputs), outputs)
 
     def _begin(self, stage: int) -> None:
         self.stage = stage
