@@ -1,0 +1,69 @@
+"""Runs every strategy of an op, and compares it with the op on one device."""
+
+import jax
+import numpy as np
+import pytest
+
+from autopar.graph import compat
+from autopar.graph.importing import import_block, value_of
+from autopar.graph.ir import OpKind
+from autopar.mesh.layout import ways
+from autopar.mesh.routes import MoveKind, wire_bytes
+from autopar.program.steps import Buffer, Compute
+from autopar.program.strategies import Space, reduced_axes, work_axes
+from tests.runtime.layouts import QUICK_COMPILE, assert_same, run_steps
+
+
+def traced(fn, args, mesh):
+    """The ops of `fn`, and the data of every value between them on one device."""
+    jaxpr = jax.make_jaxpr(fn)(*args)
+    block = import_block(jaxpr, [value_of(aval) for aval in jaxpr.in_avals], mesh)
+    made = [*block.inputs, *(value for op in block.ops for value in op.outputs)]
+
+    def evaluate(*arrays):
+        data = dict(zip(block.inputs, arrays, strict=True))
+        for op in block.ops:
+            results = compat.bind(op.primitive, [data.get(value, value.constant) for value in op.inputs], op.params)
+            data.update(zip(op.outputs, results if op.primitive.multiple_results else [results], strict=True))
+        return [data[value] for value in made]
+
+    data = dict(zip(made, jax.jit(evaluate, compiler_options=QUICK_COMPILE)(*args), strict=True))
+    return block.ops, data
+
+
+def steps_of(op, mesh, data):
+    """A step per strategy, with both orders of the axes that share a factor."""
+    rule = op.rule
+    space = Space(rule, mesh.shape, None, [True] * len(rule.linear))
+    factors = len(rule.sizes)
+    flipped = [(*(axes[::-1] for axes in strategy[:factors]), *strategy[factors:]) for strategy in space]
+    # Constants become arguments, since only those can be given a layout.
+    operands = [value.like() for value in op.inputs]
+    for new, old in zip(operands, op.inputs, strict=True):
+        data[new] = data[old] if old.constant is None else np.asarray(old.constant, old.dtype)
+    for strategy in dict.fromkeys([*space, *flipped]):
+        buffers = [Buffer(*pair) for pair in zip((*operands, *op.outputs), space.layouts(strategy), strict=True)]
+        combined = reduced_axes(rule, strategy) if rule.combine != "sum" else ()
+        yield Compute(op, buffers[: len(operands)], buffers[len(operands) :], work_axes(rule, strategy), combined)
+
+
+def check_strategies(names, fn, args, mesh, *, splits=True, counts_flops=True):
+    """Checks the ops of `fn` that have these names: values, traffic and FLOPs."""
+    ops, data = traced(fn, args, mesh)
+    ops = [op for op in ops if op.name in names]
+    assert {op.name for op in ops} == set(names)
+    assert all(op.kind is OpKind.PLAIN for op in ops)
+    steps = [step for op in ops for step in steps_of(op, mesh, data)]
+    assert {step.op.name for step in steps if step.work_axes} == (set(names) if splits else set())
+    results, measured = run_steps(steps, data, mesh)
+    predicted = 0
+    for step in steps:
+        label = f"{step.op.name} {step.op.params}: {[buffer.layout for buffer in (*step.inputs, *step.outputs)]}"
+        for buffer in step.outputs:
+            if not step.op.name.startswith("empty"):
+                assert_same(results[buffer], data[buffer.value], label)
+            group = ways(step.combined_axes, mesh.shape)
+            predicted += wire_bytes(MoveKind.ALL_REDUCE, group, buffer.nbytes(mesh.shape))
+    assert measured.wire_bytes == pytest.approx(predicted), f"XLA added communication: {measured.collectives}"
+    if counts_flops:
+        assert measured.flops == sum(step.op.rule.flops // ways(step.work_axes, mesh.shape) for step in steps)

@@ -1,0 +1,132 @@
+"""Rules that users register."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+import autopar as ap
+from autopar.graph.rules import find_rule
+from autopar.graph.rules.base import Call
+from autopar.graph.rules.custom import REGISTERED
+from tests.graph.rules.cases import floats
+from tests.graph.rules.strategies import check_strategies
+from tests.runtime.assignments import searched_plan
+
+MESH = ap.ProcessMesh.from_shape({"x": 2, "y": 2})
+
+
+@pytest.fixture(autouse=True)
+def forget_rules():
+    before = dict(REGISTERED)
+    yield
+    REGISTERED.clear()
+    REGISTERED.update(before)
+
+
+def primitive_for(fn, multiple_results=False):
+    def abstract(*avals, **params):
+        shapes = jax.eval_shape(lambda *xs: fn(*xs, **params), *avals)
+        return jax.tree.map(lambda x: jax.core.ShapedArray(x.shape, x.dtype), shapes)
+
+    primitive = Primitive("mine")
+    primitive.multiple_results = multiple_results
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=multiple_results))
+    return primitive
+
+
+@pytest.mark.parametrize("per_shard", [False, True])
+def test_a_formula_with_a_sum(per_shard):
+    primitive = primitive_for(jnp.matmul)
+    ap.register_rule(primitive, "ij, jk -> ik", per_shard=per_shard)
+    check_strategies(["mine"], primitive.bind, (floats(2, 4), floats(4, 2)), MESH)
+
+
+def test_batch_dimensions_broadcast_and_underscores_stay_whole():
+    primitive = primitive_for(lambda x, y: jax.nn.softmax(x + y))
+    ap.register_rule("mine", "..._,..._->..._", per_shard=True)
+    check_strategies(["mine"], primitive.bind, (floats(2, 1, 4), floats(2, 4)), MESH)
+
+
+def test_a_function_gets_the_shapes_and_parameters():
+    def rule(shape, *, axis):
+        term = "".join("_" if dim == axis else "abc"[dim] for dim in range(len(shape)))
+        return f"{term}->{term},{term.replace('_', '')}"
+
+    primitive = primitive_for(lambda x, axis: [x.cumsum(axis), x.prod(axis)], multiple_results=True)
+    ap.register_rule(primitive, rule, per_shard=True)
+    check_strategies(["mine"], lambda x: primitive.bind(x, axis=1), (floats(2, 4, 2),), MESH)
+
+
+def test_a_letter_that_only_some_results_carry_stays_whole():
+    primitive = primitive_for(lambda x: [2 * x, x.sum(1)], multiple_results=True)
+    ap.register_rule(primitive, "ij->ij,i", per_shard=True)
+    check_strategies(["mine"], primitive.bind, (floats(2, 4),), MESH)
+
+
+def test_a_jax_primitive_can_be_given_a_rule():
+    ap.register_rule("fft", "..._->..._", per_shard=True)
+    check_strategies(["fft"], jnp.fft.rfft, (floats(4, 8),), MESH)
+
+
+def test_per_shard_hands_a_kernel_its_block():
+    seen = set()
+    primitive = primitive_for(lambda x: seen.add(x.shape) or jnp.sin(x))
+    ap.register_rule(primitive, "i_->i_", per_shard=True)
+    x = floats(8, 4)
+    np.testing.assert_allclose(searched_plan(primitive.bind, x, mesh=MESH)(x), np.sin(x), atol=1e-6)
+    assert (2, 4) in seen
+
+
+def test_a_wrong_rule_that_xla_partitions_still_gives_the_right_values():
+    primitive = primitive_for(lambda x: x[::-1])
+    ap.register_rule(primitive, "i->i")
+    x = floats(8)
+    np.testing.assert_array_equal(searched_plan(primitive.bind, x, mesh=MESH)(x), x[::-1])
+
+
+def test_the_latest_rule_wins_whether_given_by_name_or_not():
+    primitive = primitive_for(jnp.sin)
+    for key, formula, factors in [(primitive, "_->_", ()), ("mine", "i->i", (8,)), (primitive, "_->_", ())]:
+        ap.register_rule(key, formula)
+        assert find_rule(primitive, Call([floats(8)], [floats(8)], {})).sizes == factors
+
+
+def test_a_rule_that_splits_what_a_parameter_fixes_is_caught():
+    primitive = primitive_for(lambda x, size: jnp.resize(x, size))
+    ap.register_rule(primitive, "i->i", per_shard=True)
+    plan = searched_plan(lambda x: primitive.bind(x, size=8), floats(8), mesh=MESH)
+    with pytest.raises(ap.PlanError, match=r"test_custom.py:\d+.*'mine' gives f32\[8\].*\(2,\)"):
+        plan.lower()
+
+
+@pytest.mark.parametrize("formula", ["ij,jk", "ij->i->j", "i1->i", "i..j->i", "......->i", "", None, 3])
+def test_a_malformed_formula_is_refused_at_once(formula):
+    with pytest.raises(ap.SpecError, match="must be a formula"):
+        ap.register_rule("mine", formula)
+
+
+def test_only_a_primitive_or_a_name_takes_a_rule():
+    with pytest.raises(ap.SpecError, match="Primitive or its name"):
+        ap.register_rule(jnp.sin, "i->i")
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [
+        ("ij->ij", "names 1 operands and 1 results"),
+        ("ijk,jk->ik", "'ijk' does not have 2 dimensions"),
+        ("...abc,jk->ik", "does not have 2 dimensions"),
+        ("ij,jj->ij", "repeats 'j'"),
+        ("ij,ik->jk", "'i' has sizes 2 and 4"),
+        (lambda *shapes: None, "must be a formula"),
+    ],
+)
+def test_a_formula_that_does_not_fit_names_the_line(rule, reason):
+    primitive = primitive_for(jnp.matmul)
+    ap.register_rule(primitive, rule)
+    with pytest.raises(ap.SpecError, match=rf"test_custom.py:\d+.*'mine'.*{reason}"):
+        searched_plan(lambda a, b: primitive.bind(a, b), floats(2, 4), floats(4, 4), mesh=MESH)
