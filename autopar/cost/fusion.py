@@ -3,67 +3,107 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from autopar.graph.ir import Block, Graph, Op, Value
 from autopar.graph.rules.base import Work
 
+# The TPU compiler recomputes a value inside each reader if what it is made from is at most this much larger.
+_CHEAP_TO_REMAKE = 1.5
+
 
 class Fusion:
-    def __init__(self, graph: Graph) -> None:
+    """Every backend fuses elementwise chains. The TPU's also fuses them into matmuls, and repeats them to do so."""
+
+    def __init__(self, graph: Graph, platform: str | None = None) -> None:
+        """With no `platform`, expects the TPU's fusion, but keeps a `cautious` model that holds for the others."""
+        self._into_matmuls = platform in ("tpu", None)
+        self._copies_operands = platform == "cpu"
+        self.cautious: Fusion = Fusion(graph, "cpu") if platform is None else self
         self.stored: set[Value] = set()
-        self._read_from_memory: set[Value] = set()  # stored values, and their reshapes, transposes and slices
+        self._bytes_behind: dict[Value, int] = {}  # the stored bytes that reading a value touches
         self._add(graph.body)
         for op in graph.body.walk():
             for body in op.bodies:
                 self._add(body)
 
-    def traffic(self, op: Op) -> tuple[int, ...]:
+    def traffic(self, op: Op) -> tuple[float, ...]:
         """How many times the op moves each operand and result through memory."""
-        assert op.rule is not None
-        written = [int(value in self.stored) for value in op.outputs]
-        if op.rule.work is Work.VIEW:
-            return (*(0 for _ in op.inputs), *written)
-        read = [int(value in self._read_from_memory) for value in op.inputs]
-        if op.rule.work is Work.LOOKUP:
+        work, written = self._work(op), [float(value in self.stored) for value in op.outputs]
+        if work <= Work.MAP and not any(written):
+            return (0.0,) * (len(op.inputs) + len(op.outputs))  # its readers do the work
+        # Shares are rounded so that like ops stay alike; small operands of a fused chain do not count.
+        read = [round(self._bytes_behind.get(value, 0) / (value.nbytes or 1), 1) for value in op.inputs]
+        if work is Work.LOOKUP:
             # An update writes its window in place, and a lookup reads only as much as it returns.
             in_place = op.outputs[0].shape == op.inputs[0].shape
-            return (0, *(2 for _ in read[1:]), 0) if in_place else (0, *read[1:], 2)
+            return (0.0, *(2.0 for _ in read[1:]), 0.0) if in_place else (0.0, *read[1:], 2.0)
         return (*read, *written)
 
+    def scratch_bytes(self, op: Op, block_bytes: Sequence[int]) -> int:
+        """XLA:CPU multiplies in 32 bits, and copies a left operand whose summed dimensions are not its last."""
+        if not (self._copies_operands and op.rule and op.rule.flops):
+            return 0
+        widening = [max(1, 4 // value.dtype.itemsize) for value in (*op.inputs, *op.outputs)]
+        scratch = sum(size * factor for size, factor in zip(block_bytes, widening, strict=True) if factor > 1)
+        summed = op.params["dimension_numbers"][0][0] if op.name == "dot_general" else ()
+        rank = len(op.inputs[0].shape)
+        return scratch + block_bytes[0] * widening[0] * (tuple(summed) != tuple(range(rank - len(summed), rank)))
+
+    def _work(self, op: Op) -> Work:
+        if op.rule is None:
+            return Work.KERNEL
+        if self._into_matmuls and _writes_one_per_row(op):
+            return Work.MAP
+        return op.rule.work
+
     def _add(self, block: Block) -> None:
+        needed, wanted = self._demands(block)
+        self.stored.update(block.inputs)
+        sources: dict[Value, frozenset[Value]] = {value: frozenset([value]) for value in block.inputs}
+        self._bytes_behind.update((value, value.nbytes) for value in block.inputs)
+        for op in block.ops:
+            roots = frozenset[Value]().union(*(sources.get(value, ()) for value in op.inputs))
+            behind = sum(root.nbytes for root in roots)
+            for value in op.outputs:
+                remade = self._into_matmuls and behind <= _CHEAP_TO_REMAKE * value.nbytes
+                if self._work(op) >= Work.REDUCE or value in needed or (value in wanted and not remade):
+                    self.stored.add(value)
+                    sources[value], self._bytes_behind[value] = frozenset([value]), value.nbytes
+                else:
+                    # A slice reads only its part.
+                    sources[value], self._bytes_behind[value] = (
+                        roots,
+                        min(behind, value.nbytes) if op.is_view else behind,
+                    )
+
+    def _demands(self, block: Block) -> tuple[set[Value], set[Value]]:
+        """The values that must be in memory, and those that a matmul or a later pass would like to find there."""
         stages = block.stages()
-        needs_memory = set(block.outputs)
+        needed, wanted = set(block.outputs), set[Value]()
         read_until: dict[Value, int] = defaultdict(int)
         for op in reversed(block.ops):
-            work = op.rule.work if op.rule else Work.KERNEL
+            work = self._work(op)
             if _only_reindexes(op):
-                if op.outputs[0] in needs_memory:
-                    needs_memory.update(op.inputs)
-            else:
-                self.stored.update(
-                    value
-                    for value in op.outputs
-                    if work >= Work.REDUCE
-                    or value in needs_memory
-                    or (work is Work.MAP and read_until[value] > stages[op])
-                )
-            if work > Work.REDUCE:
-                needs_memory.update(op.inputs)
-            last = max([stages[op], *(read_until[value] for value in op.outputs if value not in self.stored)])
+                for demand in (needed, wanted):
+                    if op.outputs[0] in demand:
+                        demand.remove(op.outputs[0])
+                        demand.add(op.inputs[0])
+            elif work is Work.MAP:
+                wanted.update(value for value in op.outputs if read_until[value] > stages[op])
+            elif work > Work.REDUCE:
+                (wanted if op.rule and op.rule.flops else needed).update(op.inputs)
+            last = max([stages[op], *(read_until[value] for value in op.outputs if op.is_view)])
             for value in op.inputs:
                 read_until[value] = max(read_until[value], last)
-        self.stored.update(block.inputs)
-        self._read_from_memory.update(block.inputs)
-        for op in block.ops:
-            for value in op.outputs:
-                shares = _is_view(op) and op.inputs and op.inputs[0] in self._read_from_memory
-                if value in self.stored or (shares and value.nbytes <= op.inputs[0].nbytes):
-                    self._read_from_memory.add(value)
-
-
-def _is_view(op: Op) -> bool:
-    return op.rule is not None and op.rule.work is Work.VIEW
+        return needed, wanted
 
 
 def _only_reindexes(op: Op) -> bool:
-    return _is_view(op) and len(op.inputs) == len(op.outputs) == 1 and op.inputs[0].nbytes == op.outputs[0].nbytes
+    return op.is_view and len(op.inputs) == len(op.outputs) == 1 and op.inputs[0].nbytes == op.outputs[0].nbytes
+
+
+def _writes_one_per_row(op: Op) -> bool:
+    """Such a scatter, the gradient of picking a label's logit, compiles to a comparison with an iota."""
+    is_scatter = op.name.startswith("scatter") and op.rule is not None and not op.rule.reduced
+    return is_scatter and bool(op.params["dimension_numbers"].operand_batching_dims)

@@ -87,6 +87,9 @@ class _Liveness:
                 self.backing[buffer] = tuple(dict.fromkeys(owners))
         if isinstance(step, Control):
             self.scratch[time] = max((self._body(step, body) for body in step.bodies), key=lambda m: m.peak_bytes)
+        elif isinstance(step, Compute) and step.op.rule and step.op.rule.flops:
+            sizes = [buffer.nbytes(self.mesh_shape) for buffer in (*step.inputs, *step.outputs)]
+            self.scratch[time] = Memory(self.fusion.scratch_bytes(step.op, sizes), [], [])
         elif isinstance(step, Reshard) and not _is_local(step):
             between = [block_bytes(step.inputs[0].value, move.after, self.mesh_shape) for move in step.route[:-1]]
             self.scratch[time] = Memory(max(between, default=0), [], [])

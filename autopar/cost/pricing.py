@@ -20,12 +20,14 @@ class Cost:
     """What one step costs each device, as modelled.
 
     Attributes:
-        seconds: The whole step.
+        seconds: The whole step: the sum of the next two, less what the hardware overlaps.
         compute_seconds: Arithmetic and memory traffic.
         communication_seconds: The collectives, and feeding the input from the host.
         flops: Of matrix multiplications and convolutions.
         wire_bytes: Sent in collectives, under the ring algorithm.
         peak_bytes: The most memory held at once.
+        cautious_peak_bytes: The same if XLA fuses as little as on CPU and GPU. It differs from `peak_bytes` only for
+            hardware that names no platform, where that one expects the TPU's fusion.
     """
 
     seconds: float
@@ -34,6 +36,7 @@ class Cost:
     flops: int
     wire_bytes: float
     peak_bytes: int
+    cautious_peak_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +65,7 @@ class Priced:
     timing: Timing
     cost: Cost
     collectives: tuple[Collective, ...]
-    memory: Memory
+    memory: Memory  # under the cautious model, which is the one that a limit binds
 
 
 def price(program: Program, timing: Timing) -> Priced:
@@ -76,14 +79,16 @@ def price(program: Program, timing: Timing) -> Priced:
             collectives += _collectives(step, repeats, timing)
     fed = [b for b, a in zip(program.main.inputs, program.graph.arguments, strict=True) if a.role is Role.INPUT]
     communication = sum(c.seconds for c in collectives) + sum(timing.feed_seconds(b.value, b.layout) for b in fed)
-    memory = peak_memory(program, timing.fusion)
+    memory = peak_memory(program, timing.fusion.cautious)
+    expected = memory if timing.fusion.cautious is timing.fusion else peak_memory(program, timing.fusion)
     cost = Cost(
-        seconds=compute + communication,
+        seconds=max(compute + (1 - timing.hardware.overlap) * communication, communication),
         compute_seconds=compute,
         communication_seconds=communication,
         flops=flops,
         wire_bytes=sum(c.wire_bytes for c in collectives),
-        peak_bytes=memory.peak_bytes,
+        peak_bytes=expected.peak_bytes,
+        cautious_peak_bytes=max(memory.peak_bytes, expected.peak_bytes),
     )
     return Priced(program, timing, cost, tuple(collectives), memory)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autopar.cost.fusion import Fusion
-from autopar.cost.hardware import Hardware
+from autopar.cost.hardware import Hardware, achieved_flops, achieved_memory_bandwidth
 from autopar.cost.network import Network
 from autopar.graph.ir import Op, Value
 from autopar.mesh.layout import Axes, Layout, ways
@@ -15,8 +15,13 @@ from autopar.program.steps import block_bytes
 
 
 class Timing:
-    def __init__(self, hardware: Hardware, mesh: ProcessMesh, fusion: Fusion) -> None:
+    def __init__(
+        self, hardware: Hardware, mesh: ProcessMesh, fusion: Fusion, communication_weight: float = 1.0
+    ) -> None:
+        """The search counts a second of communication as `communication_weight` seconds, to allow for overlap."""
+        self.communication_weight = communication_weight
         self.hardware, self.mesh, self.fusion = hardware, mesh, fusion
+        self.priced_on = mesh  # `mesh` may later get ranks in the order of the real devices
         self.network = Network(hardware, mesh)
         self._mesh_shape = mesh.shape
         self._routes: dict[object, tuple[float, Route]] = {}
@@ -28,7 +33,7 @@ class Timing:
         arrays = zip(self.fusion.traffic(op), (*op.inputs, *op.outputs), layouts, strict=True)
         moved = sum(times * block_bytes(value, layout, self._mesh_shape) for times, value, layout in arrays if times)
         flops = op.rule.flops / ways(work_axes, self._mesh_shape)
-        return max(flops / self.hardware.flops, moved / self.hardware.memory_bandwidth)
+        return max(flops / achieved_flops(self.hardware), moved / achieved_memory_bandwidth(self.hardware))
 
     def feed_seconds(self, value: Value, layout: Layout) -> float:
         bandwidth = self.hardware.host_bandwidth or self.hardware.link_bandwidth

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 from autopar.graph.origin import Origin
-from autopar.graph.rules.base import Rule
+from autopar.graph.rules.base import Rule, Work
 from autopar.mesh.layout import Shape
 from autopar.mesh.pins import Pin
 
@@ -76,6 +76,11 @@ class Op:
     pin: Pin | None = None  # per factor of the rule
     bodies: tuple[Block, ...] = ()
     phase: Phase = Phase.FORWARD
+    recomputes: int | None = None  # the segment of the forward pass that this op computes again
+
+    @property
+    def is_view(self) -> bool:
+        return self.rule is not None and self.rule.work is Work.VIEW
 
     @property
     def trips(self) -> int:

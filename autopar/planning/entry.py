@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,20 @@ from jax.sharding import Mesh
 
 from autopar.cost.hardware import Hardware, resolve_hardware
 from autopar.cost.outcome import Outcome
-from autopar.errors import SpecError
+from autopar.errors import PlanError, SpecError
 from autopar.graph.context import enclosing_mesh
 from autopar.graph.tracing import ArgNums, Boundary, Trace
-from autopar.mesh.process_mesh import MeshLike, ProcessMesh, as_process_mesh, describe, is_int
+from autopar.mesh.process_mesh import MeshLike, as_process_mesh, describe, is_int
 from autopar.planning.plans import Plan
 from autopar.report.text import unknown_primitives
+from autopar.runtime.device_order import order_devices
+from autopar.search.mesh_shapes import candidate_meshes
 from autopar.search.planner import Goal, complete_graph, search_graph
+from autopar.search.sharding import on_ranks
+from autopar.units import parse_bytes
+
+# The rest is left for the runtime's own buffers, fragmentation and the error of the model.
+_USABLE_MEMORY = 0.9
 
 
 def plan(
@@ -27,22 +35,26 @@ def plan(
     *args: Any,
     mesh: MeshLike | int | None = None,
     hardware: Hardware | str | None = None,
-    memory_limit: float | None = None,
+    memory_limit: float | str | None = None,
     in_specs: Any = None,
     out_specs: Any = None,
     donate_argnums: ArgNums = (),
     static_argnums: ArgNums = (),
     state_argnums: ArgNums | None = None,
     input_argnums: ArgNums | None = None,
+    recompute: bool = True,
+    never_recompute: str | Iterable[str] = (),
 ) -> Plan:
     """Searches for the fastest way to run `fn(*args)` on a mesh. It needs no devices and no data.
 
     Args:
         fn: A function written for one device, such as a training step.
         args: Its arguments, as arrays or ShapeDtypeStructs.
-        mesh: A mesh; or a count of devices; or None for the mesh of an enclosing `jax.set_mesh`, or else all
-            devices. With a count or all devices, pins that were made for a mesh decide it.
-        hardware: What to price the plan for. None detects it.
+        mesh: A mesh; or a count of devices, and the shape is searched too; or None for the mesh of an
+            enclosing `jax.set_mesh`, or else all devices. With a count or all devices, pins that were made for a mesh
+            decide it.
+        hardware: What to price the plan for: a `Hardware`, a preset's name or a TOML file. None detects it.
+        memory_limit: Per device, in bytes or as "80GB" or "72 GiB". By default, 90% of the hardware's memory.
         in_specs: Pins for the arguments, as a tree prefix. None leaves a subtree free, `P()` replicates, and
             `P.UNCONSTRAINED` frees one dimension.
         out_specs: Pins for the result, likewise.
@@ -51,10 +63,12 @@ def plan(
         state_argnums: The arguments that come back in the result, and leave in the spec that they came in with. By
             default, all whose tree, shapes and dtypes do.
         input_argnums: The arguments that the host feeds on every step. By default, the last that is not state.
+        recompute: Whether the planner may compute parts of the forward pass again, to meet the memory limit.
+        never_recompute: Values that must be kept, by the names that `jax.ad_checkpoint.checkpoint_name` gave them.
 
     Raises:
         SpecError: A mesh or spec is malformed or does not fit.
-        PlanError: The function or an option cannot be planned.
+        PlanError: The function or an option cannot be planned, or no plan fits in memory.
     """
     boundary = Boundary(
         in_specs=in_specs,
@@ -70,10 +84,15 @@ def plan(
         mesh = int(mesh)
     trace = Trace(fn, args, boundary, None if mesh is None or isinstance(mesh, int) else as_process_mesh(mesh))
     mesh = _settle_mesh(mesh, trace)
-    process_mesh = ProcessMesh.from_shape({"x": mesh}) if isinstance(mesh, int) else as_process_mesh(mesh)
-    goal = Goal(resolve_hardware(hardware, process_mesh.size), memory_limit or float('inf'))
-    priced = search_graph(trace.graph(process_mesh), [process_mesh], goal)
-    return _finish(trace, priced, _foreign_devices(mesh))
+    count = mesh if isinstance(mesh, int) else mesh.size
+    hardware = resolve_hardware(hardware, count, searching=isinstance(mesh, int))
+    names = (never_recompute,) if isinstance(never_recompute, str) else tuple(never_recompute)
+    goal = Goal(hardware, _limit_in_bytes(memory_limit, hardware), bool(recompute), names)
+    meshes = candidate_meshes(count, hardware) if isinstance(mesh, int) else [as_process_mesh(mesh)]
+    outcome = search_graph(trace.graph(meshes[0]), meshes, goal)
+    if isinstance(mesh, int):
+        outcome = on_ranks(outcome, order_devices(outcome.priced.program.mesh))
+    return _finish(trace, outcome, _foreign_devices(mesh))
 
 
 def complete(
@@ -103,8 +122,17 @@ def complete(
     )
     process_mesh = as_process_mesh(mesh)
     trace = Trace(fn, args, boundary, process_mesh)
-    priced = complete_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
-    return _finish(trace, priced, _foreign_devices(mesh))
+    outcome = complete_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
+    return _finish(trace, outcome, _foreign_devices(mesh))
+
+
+def _limit_in_bytes(limit: float | str | None, hardware: Hardware) -> float:
+    if limit is None:
+        return _USABLE_MEMORY * hardware.memory_bytes
+    try:
+        return math.inf if limit == math.inf else parse_bytes(limit)
+    except ValueError as error:
+        raise PlanError(f"bad memory_limit: {error}") from None
 
 
 def _settle_mesh(mesh: MeshLike | int | None, trace: Trace) -> MeshLike | int:

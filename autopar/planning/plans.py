@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import jax
 
 from autopar.cost.hardware import Hardware
-from autopar.cost.outcome import Outcome
+from autopar.cost.outcome import Outcome, RunnerUp
 from autopar.cost.pricing import Collective, Cost
 from autopar.errors import PlanError
 from autopar.graph.signature import structure_of
 from autopar.graph.tracing import Trace
 from autopar.mesh.dist_spec import spec_of
 from autopar.mesh.process_mesh import ProcessMesh, describe
+from autopar.planning.saving import load_plan, save_plan
 from autopar.report import text
+from autopar.report.difference import difference
+from autopar.report.recomputed import Recomputation, recomputed_segments
 from autopar.report.verification import Verification, compare
 from autopar.runtime.executable import Executable
 from autopar.units import in_bytes, in_seconds
@@ -49,6 +53,16 @@ class Plan:
     def collectives(self) -> tuple[Collective, ...]:
         """In the order in which they run."""
         return self._priced.collectives
+
+    @property
+    def recomputed(self) -> tuple[Recomputation, ...]:
+        """The segments of the forward pass that the planner chose to compute again."""
+        return recomputed_segments(self._priced)
+
+    @property
+    def runners_up(self) -> tuple[RunnerUp, ...]:
+        """The other meshes that a search over shapes tried, best first, each with its `mesh` and `cost`."""
+        return self._outcome.runners_up
 
     @property
     def in_specs(self) -> tuple[Any, ...]:
@@ -103,7 +117,24 @@ class Plan:
 
     def explain(self, path: str | None = None) -> str:
         """The plan in words and tables or, given a path such as "params/embed", only those leaves."""
-        return text.explain(self._trace.name, self._priced) if path is None else text.explain_leaves(self._priced, path)
+        return (
+            text.explain(self._trace.name, self._outcome) if path is None else text.explain_leaves(self._priced, path)
+        )
+
+    def diff(self, other: Plan) -> str:
+        """A table of the figures, traffic and specs in which `other` differs; empty if there are none."""
+        if not isinstance(other, Plan):
+            raise PlanError(f"diff compares two plans, but was given a {type(other).__name__}")
+        return difference(self._outcome, other._outcome)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan's decisions as versioned JSON. The function and its data are not saved."""
+        save_plan(path, self._trace, self._outcome)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], fn: Callable[..., Any], *args: Any) -> Plan:
+        """Restores a saved plan with no search. A function or shapes that it was not made for are a `PlanError`."""
+        return cls(*load_plan(path, fn, args), None)
 
     def __repr__(self) -> str:
         figures = f"{in_seconds(self.cost.seconds)} and {in_bytes(self.cost.peak_bytes)} per device, modelled"

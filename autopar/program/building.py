@@ -20,7 +20,9 @@ Router = Callable[[Value, Layout, Layout], Route]
 
 def build_program(assignment: Assignment, mesh: ProcessMesh, router: Router) -> Program:
     graph = assignment.sites.graph
-    return Program(graph, mesh, _Builder(assignment, router, graph.body).build())
+    kept: set[Buffer] = set()
+    main = _Builder(assignment, router, graph.body, kept).build()
+    return Program(graph, mesh, main, frozenset(kept))
 
 
 def _without_unread_reshards(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
@@ -34,7 +36,8 @@ def _without_unread_reshards(steps: list[Step], outputs: list[Buffer]) -> list[S
 
 
 class _Builder:
-    def __init__(self, assignment: Assignment, router: Router, block: Block) -> None:
+    def __init__(self, assignment: Assignment, router: Router, block: Block, all_kept: set[Buffer]) -> None:
+        self.all_kept = all_kept
         self.assignment, self.sites, self.router, self.block = assignment, assignment.sites, router, block
         self.steps: list[Step] = []
         self.stage = 0
@@ -77,7 +80,7 @@ class _Builder:
         elif op.kind is OpKind.BARRIER:
             self.steps.append(Barrier(inputs, outputs))
         else:
-            bodies = [_Builder(self.assignment, self.router, body).build() for body in op.bodies]
+            bodies = [_Builder(self.assignment, self.router, body, self.all_kept).build() for body in op.bodies]
             self.steps.append(Control(op, inputs, outputs, bodies))
         for value in op.outputs:
             self.producers[value] = op
@@ -96,6 +99,7 @@ class _Builder:
     def _hold(self, value: Value, origin: Origin) -> None:
         if value in self.sites.held:
             self.kept[value] = self._convert(self.kept[value], Port(self.sites.held[value], 1), origin)
+        self.all_kept.add(self.kept[value])
 
     def _read(self, use: Use, origin: Origin) -> Buffer:
         value, port = value_at(use), self.sites.used[use]

@@ -85,3 +85,4 @@ class Program:
     graph: Graph
     mesh: ProcessMesh
     main: Routine
+    kept: frozenset[Buffer]  # those that a value lives in between its readers, as against passing copies

@@ -19,9 +19,9 @@ class Group(NamedTuple):
     mirrors: str | None = None  # the tree whose leaves these repeat, detail for detail
 
 
-def fold(paths: Sequence[str], details: Sequence[Hashable]) -> list[Group]:
+def fold(paths: Sequence[str], details: Sequence[Hashable], find_mirrors: bool = True) -> list[Group]:
     """Groups leaves whose details agree and whose paths differ only in numbers, in order of first appearance."""
-    mirrored = _mirrors(paths, details)
+    mirrored = _mirrors(paths, details) if find_mirrors else []
     covered = {member for group in mirrored for member in group.members}
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for i, path in enumerate(paths):

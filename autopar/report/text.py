@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 
+from autopar.cost.outcome import Outcome
 from autopar.cost.pricing import Collective, Priced, step_seconds
 from autopar.errors import PlanError
 from autopar.graph.ir import OpKind
@@ -14,14 +16,23 @@ from autopar.mesh.layout import Layout
 from autopar.mesh.process_mesh import ProcessMesh, describe
 from autopar.program.steps import Compute, Control, Reshard
 from autopar.report.folding import fold
+from autopar.report.recomputed import Recomputation, recomputed_segments
 from autopar.report.tables import table
 from autopar.units import in_bytes, in_flops, in_seconds
 
 _SHOWN_COLLECTIVES = 12
 
 
-def explain(name: str, priced: Priced) -> str:
-    sections = [_summary(name, priced), "Arguments\n" + _arguments(priced), _collectives(priced), _notes(priced)]
+def explain(name: str, outcome: Outcome) -> str:
+    priced = outcome.priced
+    sections = [
+        _summary(name, priced) + _limit(outcome),
+        "Arguments\n" + _arguments(priced),
+        _collectives(priced),
+        _recomputed(priced),
+        _runners_up(outcome),
+        _notes(priced),
+    ]
     return "\n\n".join(filter(None, sections))
 
 
@@ -52,8 +63,9 @@ def _summary(name: str, priced: Priced) -> str:
     for argument, buffer in zip(priced.program.graph.arguments, priced.program.main.inputs, strict=True):
         held[argument.role] += buffer.nbytes(mesh.shape)
     held["other"] = cost.peak_bytes - sum(held.values())
-    whole = sum(s.op.rule.flops * n for s, n in priced.program.main.walk() if isinstance(s, Compute) and s.op.rule)
-    share = f" ({cost.flops / whole:.1%} of one device's)" if whole else ""
+    ops = [(s.op, n) for s, n in priced.program.main.walk() if isinstance(s, Compute) and s.op.recomputes is None]
+    whole = sum(op.rule.flops * repeats for op, repeats in ops if op.rule)
+    share = f" ({100 * cost.flops / whole:.3g}% of one device's)" if whole else ""
     devices = f"{mesh.size:,} device{'s' * (mesh.size > 1)}"
     return "\n".join(
         [
@@ -67,6 +79,43 @@ def _summary(name: str, priced: Priced) -> str:
             f"({', '.join(f'{role} {in_bytes(size)}' for role, size in held.items())})",
         ]
     )
+
+
+def _limit(outcome: Outcome) -> str:
+    cost, remarks = outcome.priced.cost, []
+    if outcome.memory_limit < math.inf:
+        remarks.append(f"the limit is {in_bytes(outcome.memory_limit)}")
+    if cost.cautious_peak_bytes > min(1.1 * cost.peak_bytes, outcome.memory_limit):
+        remarks.append(f"up to {in_bytes(cost.cautious_peak_bytes)} where XLA fuses less than on TPU")
+    return "\n           " + "; ".join(remarks) if remarks else ""
+
+
+def _recomputed(priced: Priced) -> str:
+    alike: dict[tuple[str, ...], list[Recomputation]] = defaultdict(list)
+    for segment in recomputed_segments(priced):
+        what = "everything" if segment.flops else "all but matmuls"
+        alike[short_source(segment.first_source), short_source(segment.last_source), what].append(segment)
+    rows = [
+        (*key, len(group), in_flops(sum(s.flops for s in group)), in_seconds(sum(s.seconds for s in group)))
+        for key, group in alike.items()
+    ]
+    headers = ("from", "to", "what", "segments", "matmuls", "time")
+    return "Recomputed in the backward pass\n" + table(headers, rows, numeric=headers[3:]) if rows else ""
+
+
+def _runners_up(outcome: Outcome) -> str:
+    rows = [
+        (
+            describe(mesh),
+            in_seconds(cost.seconds),
+            in_bytes(cost.wire_bytes),
+            in_bytes(cost.peak_bytes),
+            "over the limit" * (cost.cautious_peak_bytes > outcome.memory_limit),
+        )
+        for mesh, cost in outcome.runners_up
+    ]
+    headers = ("mesh", "time", "traffic", "memory", "")
+    return "Runners-up\n" + table(headers, rows, numeric=headers[1:4]) if rows else ""
 
 
 def _arguments(priced: Priced, chosen: Sequence[int] | None = None) -> str:

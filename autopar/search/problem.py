@@ -123,7 +123,8 @@ class Problem:
     def _reshard_table(self, form: int, sources: int, targets: int, rank: int) -> np.ndarray:
         (value, weight, is_loop), route = self._forms[form], self.timing.priced_route
         table = np.array([[route(value, a, b)[0] for b in self._columns[targets]] for a in self._columns[sources]])
-        return weight * (table.diagonal() if is_loop else table.ravel() if rank == 1 else table)
+        table *= weight * self.timing.communication_weight
+        return table.diagonal() if is_loop else table.ravel() if rank == 1 else table
 
     def assignment(self, strategies: Sequence[Strategy]) -> Assignment:
         return Assignment(self.sites, self.spaces, [strategies[c] for c in self.class_of])

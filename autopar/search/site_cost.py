@@ -11,13 +11,13 @@ def site_seconds(site: Site, space: Space, strategy: Strategy, timing: Timing) -
     """For one run of the site."""
     layouts = space.layouts(strategy)
     if site.kind is SiteKind.INPUT:
-        return timing.feed_seconds(site.values[-1], layouts[-1])
+        return timing.communication_weight * timing.feed_seconds(site.values[-1], layouts[-1])
     if site.op is None:
         return 0.0
     seconds = timing.compute_seconds(site.op, layouts, work_axes(site.rule, strategy))
     if site.rule.combine != "sum" and (axes := reduced_axes(site.rule, strategy)):
         result_bytes = block_bytes(site.values[-1], layouts[-1], space.mesh_shape)
-        seconds += timing.collective_seconds(MoveKind.ALL_REDUCE, axes, result_bytes)
+        seconds += timing.communication_weight * timing.collective_seconds(MoveKind.ALL_REDUCE, axes, result_bytes)
     return seconds
 
 

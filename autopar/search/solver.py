@@ -47,6 +47,10 @@ class Solver:
         found = [self._descend(start, first, tied) for start, first in self._starts(hints)]
         return self._polish(min(found, key=lambda solution: solution.objective), tied)
 
+    def sketch(self, prices: Prices) -> Solution:
+        """The first descent alone, as a quick estimate of what `search` will find."""
+        return self._descend(*next(self._starts(())), self.problem.tied_prices(prices))
+
     def improve(self, start: Assignment, nesting: Axes, prices: Prices) -> Solution:
         """One descent, from a plan that is already good."""
         return self._descend(self._adopt(start, nesting), [], self.problem.tied_prices(prices))

@@ -1,0 +1,38 @@
+"""What planning leaves behind, as data for running, showing and saving."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autopar.cost.pricing import Cost, Priced
+from autopar.graph.recomputation import Choices
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.program.assignment import Assignment
+
+
+class RunnerUp(NamedTuple):
+    """A mesh that the search tried, with the cost of the best plan that it saw there, which may be over the limit."""
+
+    mesh: ProcessMesh
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Outcome:
+    priced: Priced
+    assignment: Assignment
+    memory_limit: float = math.inf
+    recomputed: Choices = field(default_factory=dict)
+    never_recompute: tuple[str, ...] = ()
+    runners_up: tuple[RunnerUp, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return self.priced.cost.seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        """What the search holds against the limit."""
+        return self.priced.cost.cautious_peak_bytes

@@ -1,0 +1,201 @@
+"""Plans as versioned JSON. docs/saved-plans.md describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.cost.fusion import Fusion
+from autopar.cost.hardware import Hardware
+from autopar.cost.outcome import Outcome, RunnerUp
+from autopar.cost.pricing import Cost
+from autopar.cost.timing import Timing
+from autopar.errors import PlanError, listing
+from autopar.graph.fingerprints import digest, exact_fingerprint, outline_fingerprint
+from autopar.graph.ir import Graph, Role, describe_array
+from autopar.graph.recomputation import Depth, find_segments, recompute
+from autopar.graph.signature import Signature
+from autopar.graph.tracing import Boundary, Trace
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.program.assignment import Assignment, spaces_of
+from autopar.program.sites import Sites
+from autopar.search.planner import Goal, search_graph
+from autopar.search.sharding import on_ranks, realise
+
+_FORMAT, _VERSION = "autopar-plan", 1
+_NUMBERS = ("donate_argnums", "static_argnums", "state_argnums", "input_argnums")
+
+
+def save_plan(path: str | os.PathLike[str], trace: Trace, outcome: Outcome) -> None:
+    content = _content(trace, outcome)
+    document = {"format": _FORMAT, "version": _VERSION, "checksum": _checksum(content), **content}
+    text = "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items()) + "\n}\n"
+    path = Path(path)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)  # an earlier plan is never left half overwritten
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise PlanError(f"cannot save the plan to {path}: {error.strerror}") from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return digest([json.dumps(content, sort_keys=True)])
+
+
+def _versions() -> dict[str, str]:
+    try:
+        own = metadata.version("autopar")
+    except metadata.PackageNotFoundError:
+        own = "unknown"
+    return {"autopar": own, "jax": jax.__version__}
+
+
+def _content(trace: Trace, outcome: Outcome) -> dict[str, Any]:
+    program, timing = outcome.priced.program, outcome.priced.timing
+    graph = trace.graph(program.mesh)  # as traced, before any recomputation
+    roles = [[i for i, role in trace.roles.items() if role is wanted] for wanted in (Role.STATE, Role.INPUT)]
+    numbers: dict[Any, int] = {}
+    choices = [numbers.setdefault(strategy, len(numbers)) for strategy in outcome.assignment.strategies]
+    return {
+        "made_with": _versions(),
+        "function": {"name": trace.name, "exact": exact_fingerprint(graph), "outline": outline_fingerprint(graph)},
+        "mesh": _mesh_entry(program.mesh),
+        "priced_on": None if timing.priced_on == program.mesh else _mesh_entry(timing.priced_on),
+        "hardware": dataclasses.asdict(timing.hardware),
+        "memory_limit": None if outcome.memory_limit == math.inf else outcome.memory_limit,
+        "options": dict(zip(_NUMBERS, (trace.donated, trace.signature.static, *roles), strict=True)),
+        "arguments": [
+            {"path": a.path, "array": str(b.value), "dims": b.layout.dims, "pin": a.pin, "result": a.result}
+            for a, b in zip(graph.arguments, program.main.inputs, strict=True)
+        ],
+        "results": [
+            {"path": r.path, "dims": b.layout.dims, "pin": r.pin}
+            for r, b in zip(graph.results, program.main.outputs, strict=True)
+        ],
+        "recomputed": sorted(outcome.recomputed.items()),
+        "never_recompute": outcome.never_recompute,
+        "runners_up": [{"mesh": _mesh_entry(m), "cost": dataclasses.asdict(cost)} for m, cost in outcome.runners_up],
+        "sites": _sites_fingerprint(outcome.assignment.sites),
+        "strategies": list(numbers),
+        "choices": choices,
+    }
+
+
+def _mesh_entry(mesh: ProcessMesh) -> dict[str, Any]:
+    in_order = mesh.process_ids == tuple(range(mesh.size))
+    return {"names": mesh.dim_names, "shape": mesh.shape, "ranks": None if in_order else mesh.process_ids}
+
+
+def _read_mesh(entry: dict[str, Any]) -> ProcessMesh:
+    ranks = entry["ranks"] or range(math.prod(entry["shape"]))
+    return ProcessMesh(np.reshape(ranks, entry["shape"]), entry["names"])
+
+
+def _sites_fingerprint(sites: Sites) -> str:
+    """Changes whenever a strategy would mean something else, as it may when the rules do."""
+    rules = ((s.kind.value, s.rule.operands, s.rule.results, s.rule.sizes, s.rule.linear, s.pin) for s in sites.sites)
+    return digest(json.dumps(rule, default=int) for rule in rules)
+
+
+def _tuples(nested: Any) -> Any:
+    return tuple(map(_tuples, nested)) if isinstance(nested, list) else nested
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise PlanError(f"cannot read the plan {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise PlanError(f"{path} is not a saved plan, or is cut short: {error}") from None
+    if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
+        raise PlanError(f"{path} is not a plan that autopar saved")
+    if (version := document.pop("version", None)) != _VERSION:
+        raise PlanError(f"{path} has format version {version!r}, and this autopar reads {_VERSION}; upgrade autopar")
+    if document.pop("checksum", None) != _checksum(document):
+        raise PlanError(f"{path} was changed or damaged after it was saved; to change a plan, pin specs and plan again")
+    return document
+
+
+def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Trace, Outcome]:
+    saved = _read(Path(path))
+    options, mesh = saved["options"], _read_mesh(saved["mesh"])
+    _check_arguments(path, saved, Signature.of(fn, args, [i for i in options["static_argnums"] if i < len(args)]))
+    another = PlanError(f"{path} was made for another function ('{saved['function']['name']}' as it was); plan again")
+    try:
+        trace = Trace(fn, args, Boundary(**options), mesh)
+    except PlanError as error:
+        raise another from error
+    graph = trace.graph(mesh)
+    is_exact = exact_fingerprint(graph) == saved["function"]["exact"]
+    could_differ = saved["made_with"] != _versions()
+    if not is_exact and not (could_differ and outline_fingerprint(graph) == saved["function"]["outline"]):
+        raise another
+    hardware, priced_on = Hardware(**saved["hardware"]), _read_mesh(saved["priced_on"] or saved["mesh"])
+    goal = Goal(hardware, saved["memory_limit"] or math.inf, never_recompute=tuple(saved["never_recompute"]))
+    outcome = _restore(saved, _with_pins(graph, saved, "pin"), priced_on, goal) if is_exact else None
+    if outcome is None:
+        warnings.warn(
+            f"{path} was made with {saved['made_with']}, and the function or its rules now read differently; its "
+            "arguments and result keep their specs, and the rest is planned again",
+            stacklevel=3,
+        )
+        outcome = search_graph(_with_pins(graph, saved, "dims"), [priced_on], goal)
+    runners_up = tuple(RunnerUp(_read_mesh(entry["mesh"]), Cost(**entry["cost"])) for entry in saved["runners_up"])
+    return trace, dataclasses.replace(on_ranks(outcome, mesh), memory_limit=goal.memory_limit, runners_up=runners_up)
+
+
+def _check_arguments(path: object, saved: dict[str, Any], signature: Signature) -> None:
+    # A parameter of the function may have been renamed, so the first part of a path does not count.
+    old = [(entry["path"], entry["array"]) for entry in saved["arguments"] if not entry["path"].startswith("<constant")]
+    new = [(leaf_path, describe_array(leaf.shape, leaf.dtype)) for _, leaf_path, leaf in signature.leaves]
+    if [(p.partition("/")[2], array) for p, array in old] == [(p.partition("/")[2], array) for p, array in new]:
+        return
+    before, now = dict(old), dict(new)
+    problems = [
+        f"{leaf} was {before.get(leaf, 'absent')} and is {now.get(leaf, 'missing')}"
+        for leaf in before | now
+        if before.get(leaf) != now.get(leaf)
+    ]
+    raise PlanError(listing(f"{path} was made for other arguments", problems or ["their order differs"]))
+
+
+def _with_pins(graph: Graph, saved: dict[str, Any], key: str) -> Graph:
+    arguments = zip(graph.arguments, saved["arguments"], strict=True)
+    results = zip(graph.results, saved["results"], strict=True)
+    return Graph(
+        graph.body,
+        tuple(dataclasses.replace(a, pin=_tuples(entry[key]), result=entry["result"]) for a, entry in arguments),
+        tuple(dataclasses.replace(r, pin=_tuples(entry[key])) for r, entry in results),
+    )
+
+
+def _restore(saved: dict[str, Any], graph: Graph, mesh: ProcessMesh, goal: Goal) -> Outcome | None:
+    choices = {number: Depth(depth) for number, depth in saved["recomputed"]}
+    if choices:
+        segments = find_segments(graph, goal.never_recompute)
+        if max(choices) >= len(segments):
+            return None
+        graph = recompute(graph, segments, choices)
+    sites = Sites(graph)
+    if _sites_fingerprint(sites) != saved["sites"]:
+        return None
+    strategies = _tuples(saved["strategies"])
+    assignment = Assignment(sites, spaces_of(sites, mesh.shape), [strategies[i] for i in saved["choices"]])
+    outcome = realise(assignment, Timing(goal.hardware, mesh, Fusion(graph, goal.hardware.platform)))
+    return dataclasses.replace(outcome, recomputed=choices, never_recompute=goal.never_recompute)

@@ -1,0 +1,66 @@
+"""How two plans differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from autopar.cost.outcome import Outcome
+from autopar.mesh.process_mesh import describe
+from autopar.report.folding import fold
+from autopar.report.recomputed import recomputed_segments
+from autopar.report.tables import table
+from autopar.report.text import show_layout
+from autopar.units import in_bytes, in_flops, in_seconds
+
+
+def difference(this: Outcome, other: Outcome) -> str:
+    """The figures, specs and traffic that differ, side by side; empty if none does."""
+    rows: list[tuple[str, str, str]] = []
+    for read in (_figures, _traffic):
+        ours, theirs = read(this), read(other)
+        for name, (_, show) in (ours | theirs).items():
+            a, b = (side.get(name, (0, show))[0] for side in (ours, theirs))
+            if a != b:
+                change = f" ({b / a - 1:+.1%})" if a and isinstance(b, int | float) else ""
+                rows.append((name, show(a), show(b) + change))
+    before, after = _specs(this), _specs(other)
+    paths = [path for path in before | after if before.get(path) != after.get(path)]
+    pairs = [(before.get(path, "absent"), after.get(path, "absent")) for path in paths]
+    rows += [(group.label, *pairs[group.members[0]]) for group in fold(paths, pairs, find_mirrors=False)]
+    return table(("", "this plan", "the other"), rows) if rows else ""
+
+
+_Figures = dict[str, tuple[Any, Callable[[Any], str]]]
+
+
+def _figures(outcome: Outcome) -> _Figures:
+    cost, mesh = outcome.priced.cost, outcome.priced.program.mesh
+    ranks = "" if mesh.process_ids == tuple(range(mesh.size)) else f" on ranks {mesh.process_ids}"
+    return {
+        "mesh": (describe(mesh) + ranks, str),
+        "hardware": (outcome.priced.timing.hardware.name, str),
+        "modelled time": (cost.seconds, in_seconds),
+        "matmuls": (cost.flops, in_flops),
+        "traffic": (cost.wire_bytes, in_bytes),
+        "peak memory": (cost.peak_bytes, in_bytes),
+        "recomputed segments": (len(recomputed_segments(outcome.priced)), str),
+    }
+
+
+def _traffic(outcome: Outcome) -> _Figures:
+    sent: dict[str, float] = defaultdict(float)
+    for collective in outcome.priced.collectives:
+        sent[f"{collective.kind} over {'*'.join(collective.axes)}"] += collective.wire_bytes
+    return {name: (total, in_bytes) for name, total in sent.items()}
+
+
+def _specs(outcome: Outcome) -> dict[str, str]:
+    program = outcome.priced.program
+    state = {argument.result for argument in program.graph.arguments}
+    results = [
+        pair for i, pair in enumerate(zip(program.graph.results, program.main.outputs, strict=True)) if i not in state
+    ]
+    leaves: list[tuple[Any, Any]] = [*zip(program.graph.arguments, program.main.inputs, strict=True), *results]
+    return {leaf.path: f"{buffer.value} {show_layout(buffer.layout, program.mesh)}" for leaf, buffer in leaves}

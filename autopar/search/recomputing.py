@@ -1,0 +1,80 @@
+"""Chooses the segments of the forward pass that save the most memory for the least time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autopar.cost.outcome import Outcome
+from autopar.cost.pricing import step_seconds
+from autopar.graph.ir import Op, Value
+from autopar.graph.recomputation import Depth, Segment
+from autopar.program.steps import Compute, Reshard
+
+
+class _Offer(NamedTuple):
+    """Taking one segment a level deeper."""
+
+    segment: int
+    depth: Depth
+    seconds: float
+    freed_bytes: int
+
+
+class Offers:
+    """What each recomputation would cost and free under one plan's layouts, the best value first."""
+
+    def __init__(self, segments: Sequence[Segment], outcome: Outcome) -> None:
+        program, timing = outcome.priced.program, outcome.priced.timing
+        stored = timing.fusion.cautious.stored
+        held: dict[Value, int] = {}
+        for buffer in program.kept:
+            held[buffer.value] = buffer.nbytes(program.mesh.shape) if buffer.value in stored else 0
+        seconds: dict[Op, float] = defaultdict(float)
+        arguments = set(program.graph.body.inputs)
+        moves: dict[object, float] = {}
+        for step, repeats in program.main.walk():
+            if isinstance(step, Reshard):
+                moves[step.outputs[0]] = sum(timing.move_seconds(step.inputs[0].value, m) for m in step.route)
+            elif isinstance(step, Compute):
+                # Activations must be moved again. A weight's gather is shared with the backward pass.
+                moved = sum(moves.pop(b, 0.0) for b in step.inputs if b.value not in arguments)
+                seconds[step.op] = repeats * (step_seconds(step, timing) + moved)
+        ranked = []
+        for number, segment in enumerate(segments):
+            totals = [
+                _Offer(
+                    number,
+                    depth,
+                    sum(seconds[op] for op in redo.ops),
+                    sum(held.get(v, 0) for v in redo.dropped) - sum(held.get(v, 0) for v in redo.added),
+                )
+                for depth, redo in segment.redos.items()
+            ]
+            ranked += _increments(*totals)
+        # Rounding makes like layers tie. The earliest then goes first, as its values are kept the longest.
+        self._offers = sorted(ranked, key=lambda offer: (float(f"{_rate(offer):.2g}"), offer.segment))
+
+    def covering(self, needed_bytes: float) -> tuple[dict[int, Depth], float, int]:
+        """The choices that free `needed_bytes`, or else all of them; the time that they add; the bytes freed."""
+        choices, seconds, freed = {}, 0.0, 0
+        for offer in self._offers:
+            if freed >= needed_bytes:
+                break
+            choices[offer.segment] = offer.depth
+            seconds, freed = seconds + offer.seconds, freed + offer.freed_bytes
+        return choices, seconds, freed
+
+
+def _rate(offer: _Offer) -> float:
+    return offer.seconds / offer.freed_bytes
+
+
+def _increments(cheap: _Offer, full: _Offer) -> list[_Offer]:
+    rest = full._replace(seconds=full.seconds - cheap.seconds, freed_bytes=full.freed_bytes - cheap.freed_bytes)
+    if cheap.freed_bytes > 0 and rest.freed_bytes <= 0:
+        return [cheap]
+    if cheap.freed_bytes > 0 and _rate(cheap) < _rate(rest):
+        return [cheap, rest]
+    return [full] if full.freed_bytes > 0 else []

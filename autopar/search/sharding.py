@@ -1,0 +1,128 @@
+"""The search for strategies, for one graph on one mesh, at any price of memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from autopar.cost.outcome import Outcome
+from autopar.cost.pricing import price
+from autopar.cost.timing import Timing
+from autopar.mesh.layout import Axes
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.program.assignment import Assignment, spaces_of
+from autopar.program.building import build_program
+from autopar.program.sites import Port, Sites
+from autopar.search.completion import complete_assignment
+from autopar.search.problem import Prices, Problem
+from autopar.search.solver import Solution, Solver
+
+_TYING_ROUNDS = 1
+_TIE_ABOVE = 4000  # sites; a smaller graph is quick enough to search as it is
+# Among plans of one speed, prefer the smaller: a byte of any result costs this share of the time to read it.
+_TIE_BREAK = 1e-3
+
+
+class Point(NamedTuple):
+    """A plan on the curve of time against memory."""
+
+    outcome: Outcome
+    byte_price: float  # in seconds
+    nesting: Axes
+
+
+def realise(assignment: Assignment, timing: Timing) -> Outcome:
+    return Outcome(price(build_program(assignment, timing.mesh, timing.route), timing), assignment)
+
+
+def on_ranks(outcome: Outcome, mesh: ProcessMesh) -> Outcome:
+    """The same plan, at the same price, on a mesh of the same shape."""
+    if mesh == outcome.priced.program.mesh:
+        return outcome
+    timing = copy(outcome.priced.timing)
+    timing.mesh = mesh
+    return replace(outcome, priced=realise(outcome.assignment, timing).priced)
+
+
+class ShardingSearch:
+    def __init__(self, sites: Sites, timing: Timing) -> None:
+        self.sites, self.timing = sites, timing
+        self.spaces = spaces_of(sites, timing.mesh.shape)
+        results = [Port(site.index, len(site.values) - 1) for site in sites.sites if site.values]
+        self._tie_break = dict.fromkeys(results, _TIE_BREAK / timing.hardware.memory_bandwidth)
+        self._watched: dict[tuple[int, int], float] = {}  # per tied class and position, its share of the memory price
+
+    @cached_property
+    def _tied(self) -> Problem:
+        return Problem(self.sites, self.spaces, self.timing, _TYING_ROUNDS)
+
+    @cached_property
+    def _exact(self) -> Solver:
+        return Solver(Problem(self.sites, self.spaces, self.timing, None))
+
+    @cached_property
+    def _rough(self) -> Solver:
+        return Solver(self._tied) if len(self.sites.sites) > _TIE_ABOVE else self._exact
+
+    @cached_property
+    def _hints(self) -> list[Assignment]:
+        return [self.complete()] if any(space.pinned_axes for space in self.spaces) else []
+
+    def complete(self) -> Assignment:
+        return complete_assignment(self.sites, self.spaces, self.timing)
+
+    def completed_pins(self) -> list[Outcome]:
+        """What the user's pins imply with no search, if there are any. A search must do no worse."""
+        return [realise(hint, self.timing) for hint in self._hints]
+
+    def sketch(self) -> Point:
+        """A quick estimate of the fastest plan."""
+        return self._point(self._rough, self._rough.sketch(self._prices(0.0)), 0.0)
+
+    def solve(self, byte_price: float = 0.0, near: Point | None = None) -> Point:
+        """Searches from every start."""
+        prices = self._prices(byte_price)
+        solution = self._rough.search(prices, [*self._hints, *([near.outcome.assignment] if near else [])])
+        if self._rough is not self._exact:
+            solution = self._exact.improve(self._tied.assignment(solution.strategies), solution.nesting, prices)
+        return self._point(self._exact, solution, byte_price)
+
+    def move(self, start: Point, byte_price: float) -> Point:
+        """Follows one plan to another price of memory."""
+        solution = self._rough.improve(start.outcome.assignment, start.nesting, self._prices(byte_price))
+        return self._point(self._rough, solution, byte_price)
+
+    def watch(self, outcome: Outcome) -> bool:
+        """From now on, charges for what is live at the peak of `outcome`. Says whether any of that is new.
+
+        The charge is spread over like sites. Otherwise shrinking one layer's transients would only move the peak to
+        the next layer.
+        """
+        ports = set()
+        for buffer in outcome.priced.memory.live:
+            if buffer.port is not None:
+                ports.add(buffer.port)
+            if (hold := self.sites.held.get(buffer.value)) is not None and buffer in outcome.priced.program.kept:
+                ports.add(Port(hold, 1))
+        class_of = self._tied.class_of
+        members = Counter(class_of)
+        counts = Counter((class_of[site], position) for site, position in sorted(ports))
+        raised = {key: n / members[key[0]] for key, n in counts.items()}
+        raised = {key: share for key, share in raised.items() if share > self._watched.get(key, 0.0)}
+        self._watched.update(raised)
+        return bool(raised)
+
+    def _prices(self, byte_price: float) -> Prices:
+        prices = dict(self._tie_break)
+        for site in self.sites.sites if byte_price else ():
+            for position in range(len(site.values)):
+                if share := self._watched.get((self._tied.class_of[site.index], position)):
+                    port = Port(site.index, position)
+                    prices[port] = prices.get(port, 0.0) + share * byte_price
+        return prices
+
+    def _point(self, solver: Solver, solution: Solution, byte_price: float) -> Point:
+        return Point(realise(solver.problem.assignment(solution.strategies), self.timing), byte_price, solution.nesting)

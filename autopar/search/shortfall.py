@@ -1,0 +1,71 @@
+"""The error for a memory limit that no plan meets."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from autopar.cost.outcome import Outcome
+from autopar.errors import PlanError
+from autopar.graph.ir import OpKind, Phase, Role
+from autopar.mesh.process_mesh import describe
+from autopar.units import in_bytes
+
+_SHOWN = 6
+
+
+def does_not_fit(smallest: Outcome, limit: float, may_recompute: bool) -> PlanError:
+    program, least = smallest.priced.program, smallest.priced.cost.peak_bytes
+    lines = [
+        f"no plan fits in {in_bytes(limit)} per device: the least peak found is {in_bytes(least)} "
+        f"({least:,} bytes), on ({describe(program.mesh)}).",
+        "The largest values at that peak, per device:",
+        *(f"  {line}" for line in _largest(smallest)),
+        "What would help:",
+        *(f"  {line}" for line in _advice(smallest, limit, may_recompute)),
+    ]
+    return PlanError("\n".join(lines))
+
+
+def _largest(outcome: Outcome) -> list[str]:
+    program = outcome.priced.program
+    graph = program.graph
+    paths = dict(zip(graph.body.outputs, (result.path for result in graph.results), strict=True))
+    paths.update(zip(graph.body.inputs, (argument.path for argument in graph.arguments), strict=True))
+    producers = {value: op for op in graph.body.walk() for value in op.outputs}
+    sizes: Counter[tuple[str, str]] = Counter()
+    counts: Counter[tuple[str, str]] = Counter()
+    for buffer in outcome.priced.memory.live:
+        if buffer.value in paths:
+            where = re.sub(r"(?<=/)\d+(?=/)", "*", paths[buffer.value])
+        else:
+            op = producers.get(buffer.value)
+            where = f"from {op.name} at {op.origin.line()}" if op else "inside a loop"
+        sizes[str(buffer.value), where] += buffer.nbytes(program.mesh.shape)
+        counts[str(buffer.value), where] += 1
+    return [f"{in_bytes(size):>8}  {counts[key]} x {key[0]} {key[1]}" for key, size in sizes.most_common(_SHOWN)]
+
+
+def _advice(outcome: Outcome, limit: float, may_recompute: bool) -> list[str]:
+    program = outcome.priced.program
+    arguments = [
+        (argument, buffer.nbytes(program.mesh.shape))
+        for argument, buffer in zip(program.graph.arguments, program.main.inputs, strict=True)
+    ]
+    ops = list(program.graph.body.walk())
+    advice = []
+    if copied := sum(size for argument, size in arguments if argument.role is Role.STATE and not argument.donated):
+        advice.append(f"donate the state (donate_argnums=), which saves {in_bytes(copied)}")
+    if any(op.phase is Phase.BACKWARD for op in ops):
+        if not may_recompute or outcome.never_recompute:
+            advice.append("allow recomputation (recompute=True, and fewer names in never_recompute=)")
+        loops = [op for op in ops if op.kind is OpKind.SCAN and op.phase is Phase.BACKWARD]
+        if plain := [op for op in loops if not any(inner.kind is OpKind.BARRIER for inner in op.bodies[0].ops)]:
+            advice.append(f"wrap the body of the scan at {plain[0].origin.line()} in jax.checkpoint")
+    if any(argument.pin for argument, _ in arguments) or any(op.pin for op in ops):
+        advice.append("free some pins")
+    if (held := sum(size for argument, size in arguments if argument.role is not Role.INPUT)) > limit / 2:
+        advice.append(f"use more devices, or smaller dtypes: the state alone takes {in_bytes(held)} on each")
+    if held < limit:
+        advice.append("use a smaller batch, or accumulate gradients over parts of it")
+    return [*advice, f"raise memory_limit= to {outcome.priced.cost.peak_bytes:,}"]
