@@ -38,7 +38,9 @@ def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def argument_numbers(option: str, numbers: int | Iterable[int], count: int) -> tuple[int, ...]:
+def argument_numbers(option: str, numbers: int | Iterable[int] | None, count: int) -> tuple[int, ...]:
+    if numbers is None:  # as in jax.jit
+        return ()
     listed = list(numbers) if isinstance(numbers, Iterable) else [numbers]
     if bad := [n for n in listed if not isinstance(n, int) or not -count <= n < count]:
         raise PlanError(f"{option} names argument {bad[0]!r}, but there are {count} arguments, numbered from 0")

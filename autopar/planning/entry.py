@@ -86,6 +86,8 @@ def plan(
     mesh = _settle_mesh(mesh, trace)
     count = mesh if isinstance(mesh, int) else mesh.size
     hardware = resolve_hardware(hardware, count, searching=isinstance(mesh, int))
+    if not isinstance(never_recompute, Iterable):
+        raise PlanError(f"never_recompute is a name or a list of names, not {never_recompute!r}")
     names = (never_recompute,) if isinstance(never_recompute, str) else tuple(never_recompute)
     goal = Goal(hardware, _limit_in_bytes(memory_limit, hardware), bool(recompute), names)
     meshes = candidate_meshes(count, hardware) if isinstance(mesh, int) else [as_process_mesh(mesh)]

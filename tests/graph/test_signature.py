@@ -4,7 +4,7 @@ import pytest
 
 import autopar as ap
 from autopar.graph.signature import Signature
-from tests.planning.helpers import f32, layer, normal
+from tests.planning.helpers import f32, layer, normal, plan_on_line
 
 
 def test_paths_start_with_the_name_of_the_parameter():
@@ -41,3 +41,14 @@ def test_equal_static_values_of_another_type_differ(other):
 def test_all_leaves_that_are_no_arrays_are_named():
     with pytest.raises(ap.PlanError, match=r"(?s)static_argnums.*w/name is a str.*w/words is a ndarray.*x is a int"):
         Signature.of(layer, ({"name": "a", "words": np.array(["a"])}, 2**80), ())
+
+
+def test_none_marks_no_arguments_as_in_jit():
+    args = f32(8, 8), f32(8, 8)
+    assert plan_on_line(layer, *args, donate_argnums=None, static_argnums=None).cost == plan_on_line(layer, *args).cost
+
+
+@pytest.mark.parametrize("names", [None, 5])
+def test_values_to_keep_must_be_given_by_name(names):
+    with pytest.raises(ap.PlanError, match="never_recompute is a name or a list of names"):
+        plan_on_line(layer, f32(8, 8), f32(8, 8), never_recompute=names)
