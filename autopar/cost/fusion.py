@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+
+import jax.numpy as jnp
 
 from autopar.graph.ir import Block, Graph, Op, Value
 from autopar.graph.rules.base import Work
 
 # The TPU compiler recomputes a value inside each reader if what it is made from is at most this much larger.
 _CHEAP_TO_REMAKE = 1.5
+# A fused op moves nothing, but its arithmetic takes about this share of the time to write its result.
+_FUSED_ARITHMETIC = 0.04
 
 
 class Fusion:
@@ -18,8 +21,9 @@ class Fusion:
     def __init__(self, graph: Graph, platform: str | None = None) -> None:
         """With no `platform`, expects the TPU's fusion, but keeps a `cautious` model that holds for the others."""
         self._into_matmuls = platform in ("tpu", None)
-        self._copies_operands = platform == "cpu"
+        self._on_cpu = platform == "cpu"
         self.cautious: Fusion = Fusion(graph, "cpu") if platform is None else self
+        self._traffic: dict[Op, tuple[float, ...]] = {}
         self.stored: set[Value] = set()
         self._bytes_behind: dict[Value, int] = {}  # the stored bytes that reading a value touches
         self._add(graph.body)
@@ -29,9 +33,14 @@ class Fusion:
 
     def traffic(self, op: Op) -> tuple[float, ...]:
         """How many times the op moves each operand and result through memory."""
+        if op not in self._traffic:
+            self._traffic[op] = self._count_traffic(op)
+        return self._traffic[op]
+
+    def _count_traffic(self, op: Op) -> tuple[float, ...]:
         work, written = self._work(op), [float(value in self.stored) for value in op.outputs]
         if work <= Work.MAP and not any(written):
-            return (0.0,) * (len(op.inputs) + len(op.outputs))  # its readers do the work
+            return (*(0.0 for _ in op.inputs), *(_FUSED_ARITHMETIC * (work is Work.MAP) for _ in op.outputs))
         # Shares are rounded so that like ops stay alike; small operands of a fused chain do not count.
         read = [round(self._bytes_behind.get(value, 0) / (value.nbytes or 1), 1) for value in op.inputs]
         if work is Work.LOOKUP:
@@ -40,15 +49,17 @@ class Fusion:
             return (0.0, *(2.0 for _ in read[1:]), 0.0) if in_place else (0.0, *read[1:], 2.0)
         return (*read, *written)
 
-    def scratch_bytes(self, op: Op, block_bytes: Sequence[int]) -> int:
-        """XLA:CPU multiplies in 32 bits, and copies a left operand whose summed dimensions are not its last."""
-        if not (self._copies_operands and op.rule and op.rule.flops):
-            return 0
-        widening = [max(1, 4 // value.dtype.itemsize) for value in (*op.inputs, *op.outputs)]
-        scratch = sum(size * factor for size, factor in zip(block_bytes, widening, strict=True) if factor > 1)
-        summed = op.params["dimension_numbers"][0][0] if op.name == "dot_general" else ()
-        rank = len(op.inputs[0].shape)
-        return scratch + block_bytes[0] * widening[0] * (tuple(summed) != tuple(range(rank - len(summed), rank)))
+    def widening(self, value: Value) -> int:
+        """XLA:CPU computes with narrow floats in 32 bits, and often keeps them so."""
+        narrow = self._on_cpu and value.dtype is not None and value.dtype.itemsize < 4
+        return 4 // value.dtype.itemsize if narrow and jnp.issubdtype(value.dtype, jnp.floating) else 1
+
+    def copies_left_operand(self, op: Op) -> bool:
+        """XLA:CPU transposes the left operand of a matmul unless its summed dimensions come last."""
+        if not self._on_cpu or op.name != "dot_general":
+            return False
+        summed, rank = tuple(op.params["dimension_numbers"][0][0]), len(op.inputs[0].shape)
+        return summed != tuple(range(rank - len(summed), rank))
 
     def _work(self, op: Op) -> Work:
         if op.rule is None:

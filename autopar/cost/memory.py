@@ -20,14 +20,18 @@ class Memory:
     timeline: list[int]
 
 
-def peak_memory(program: Program, fusion: Fusion) -> Memory:
-    """Follows the steps in order. Arguments and results hold their memory throughout; a donated pair shares it."""
+def peak_memory(program: Program, fusion: Fusion, slack: float = 1.0) -> Memory:
+    """Follows the steps in order. Arguments and results hold their memory throughout; a donated pair shares it.
+
+    Everything else is multiplied by `slack`.
+    """
     main, mesh_shape = program.main, program.mesh.shape
     donated = {argument.result for argument in program.graph.arguments if argument.donated}
     fixed = [*main.inputs, *(buffer for i, buffer in enumerate(main.outputs) if i not in donated)]
     base = sum(buffer.nbytes(mesh_shape) for buffer in fixed)
     inner = _Liveness(main, fusion, mesh_shape, outside={*main.inputs, *main.outputs}).run()
-    return Memory(base + inner.peak_bytes, fixed + inner.live, [base + used for used in inner.timeline])
+    timeline = [base + int(slack * used) for used in inner.timeline]
+    return Memory(max(timeline), fixed + inner.live, timeline)
 
 
 class _Liveness:
@@ -49,7 +53,7 @@ class _Liveness:
             self._touch(buffer, len(steps))
         change = [0] * (len(steps) + 2)
         for buffer, first in self.first.items():
-            size = buffer.nbytes(self.mesh_shape)
+            size = self._size(buffer)
             change[first] += size
             change[self.last[buffer] + 1] -= size
         timeline, used = [], 0
@@ -59,6 +63,9 @@ class _Liveness:
         worst = timeline.index(max(timeline))
         live = [buffer for buffer, first in self.first.items() if first <= worst <= self.last[buffer]]
         return Memory(timeline[worst], live + (self.scratch[worst].live if worst in self.scratch else []), timeline)
+
+    def _size(self, buffer: Buffer) -> int:
+        return buffer.nbytes(self.mesh_shape) * self.fusion.widening(buffer.value)
 
     def _allocate(self, buffer: Buffer, time: int) -> None:
         if buffer in self.outside:
@@ -87,9 +94,8 @@ class _Liveness:
                 self.backing[buffer] = tuple(dict.fromkeys(owners))
         if isinstance(step, Control):
             self.scratch[time] = max((self._body(step, body) for body in step.bodies), key=lambda m: m.peak_bytes)
-        elif isinstance(step, Compute) and step.op.rule and step.op.rule.flops:
-            sizes = [buffer.nbytes(self.mesh_shape) for buffer in (*step.inputs, *step.outputs)]
-            self.scratch[time] = Memory(self.fusion.scratch_bytes(step.op, sizes), [], [])
+        elif isinstance(step, Compute) and self.fusion.copies_left_operand(step.op):
+            self.scratch[time] = Memory(self._size(step.inputs[0]), [], [])
         elif isinstance(step, Reshard) and not _is_local(step):
             between = [block_bytes(step.inputs[0].value, move.after, self.mesh_shape) for move in step.route[:-1]]
             self.scratch[time] = Memory(max(between, default=0), [], [])

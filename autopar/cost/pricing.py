@@ -14,6 +14,9 @@ from autopar.mesh.layout import ways
 from autopar.mesh.routes import Move, MoveKind, wire_bytes
 from autopar.program.steps import Compute, Program, Reshard, Step, block_bytes
 
+# XLA orders the steps in its own way, and leaves gaps between buffers.
+SLACK = 1.15
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
@@ -26,8 +29,8 @@ class Cost:
         flops: Of matrix multiplications and convolutions.
         wire_bytes: Sent in collectives, under the ring algorithm.
         peak_bytes: The most memory held at once.
-        cautious_peak_bytes: The same if XLA fuses as little as on CPU and GPU. It differs from `peak_bytes` only for
-            hardware that names no platform, where that one expects the TPU's fusion.
+        cautious_peak_bytes: What a memory limit is held against. It adds 15% to all but the arguments and results and,
+            for hardware that names no platform, assumes the little fusion of XLA:CPU rather than the TPU's.
     """
 
     seconds: float
@@ -79,8 +82,7 @@ def price(program: Program, timing: Timing) -> Priced:
             collectives += _collectives(step, repeats, timing)
     fed = [b for b, a in zip(program.main.inputs, program.graph.arguments, strict=True) if a.role is Role.INPUT]
     communication = sum(c.seconds for c in collectives) + sum(timing.feed_seconds(b.value, b.layout) for b in fed)
-    memory = peak_memory(program, timing.fusion.cautious)
-    expected = memory if timing.fusion.cautious is timing.fusion else peak_memory(program, timing.fusion)
+    memory, expected = peak_memory(program, timing.fusion.cautious, SLACK), peak_memory(program, timing.fusion)
     cost = Cost(
         seconds=max(compute + (1 - timing.hardware.overlap) * communication, communication),
         compute_seconds=compute,

@@ -42,10 +42,10 @@ class Value:
     shape: Shape
     dtype: Any  # None for what is not an array: a token or a mutable reference
     constant: Any = None  # the data, if it is part of the program; it is then on every device
+    nbytes: int = field(init=False)
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize if self.dtype is not None else 0
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize if self.dtype is not None else 0
 
     def like(self) -> Value:
         return Value(self.shape, self.dtype)

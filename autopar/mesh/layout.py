@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 
 
+@cache
 def ways(axes: Axes, mesh_shape: Shape) -> int:
     """The number of blocks that `axes` cut a dimension into."""
     count = 1

@@ -6,9 +6,11 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import Any, overload
 
 import jax
+from jax.tree_util import default_registry
 
 from autopar.errors import PlanError
 from autopar.graph.context import trace_settings
@@ -17,8 +19,10 @@ from autopar.graph.signature import Signature, abstract
 from autopar.graph.tracing import Boundary, Trace
 from autopar.planning import entry
 from autopar.planning.plans import Plan
+from autopar.runtime.executable import NOT_RUN
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_aval = attrgetter("aval")
 
 
 @overload
@@ -80,22 +84,24 @@ class Parallelized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         form, values = self._bind(args, kwargs)
-        return form.plan(values)(*values)
+        plan, leaves = form.find(values)
+        result = plan._executable.try_call(leaves)
+        return plan(*values) if result is NOT_RUN else result
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments. It takes them all by position, in the order of the function's parameters."""
         form, values = self._bind(args, kwargs)
-        return form.plan(values)
+        return form.find(values)[0]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_CallForm, tuple[Any, ...]]:
         while kwargs and len(args) < len(self._positional) and self._positional[len(args)] in kwargs:
             args += (kwargs.pop(self._positional[len(args)]),)
-        keywords = tuple(sorted(kwargs))
+        keywords = tuple(sorted(kwargs)) if kwargs else ()
         key = (len(args), keywords, trace_settings())
         form = self._calls.get(key)
         if form is None:
             form = self._calls[key] = self._form(len(args), keywords)
-        return form, (*args, *(kwargs[name] for name in keywords))
+        return form, (*args, *(kwargs[name] for name in keywords)) if keywords else args
 
     def _form(self, count: int, keywords: tuple[str, ...]) -> _CallForm:
         names = [*self._positional[:count], *(f"arg{i}" for i in range(len(self._positional), count)), *keywords]
@@ -152,22 +158,38 @@ class _CallForm:
         self._fn, self._options = fn, options
         self._static = options["static_argnums"]
         self._plans: dict[Hashable, Plan] = {}
+        self._last: tuple[Hashable, Plan] | None = None
 
-    def plan(self, args: tuple[Any, ...]) -> Plan:
-        static = tuple((type(args[i]), args[i]) for i in self._static)
-        leaves, structure = jax.tree.flatten(
-            [a for i, a in enumerate(args) if i not in self._static] if static else args
-        )
+    def find(self, args: tuple[Any, ...]) -> tuple[Plan, list[Any]]:
+        """The plan for `args`, and the leaves of the dynamic ones."""
+        static: tuple[tuple[type, Any], ...] = ()
+        dynamic = args
+        if self._static:
+            static = tuple((type(args[i]), args[i]) for i in self._static)
+            dynamic = tuple(a for i, a in enumerate(args) if i not in self._static)
+        leaves, structure = default_registry.flatten(dynamic)
         try:
-            key = (structure, static, *map(_type_of, leaves))
-            found = self._plans.get(key)
+            hash(static)
+            key = (structure, static, _types_of(leaves))
         except (TypeError, OverflowError):
             Signature.of(self._fn, args, self._static)  # names any leaf that is no array
             raise PlanError(f"static arguments must be hashable, but one of {[x for _, x in static]} is not") from None
+        # A loop passes the very same type objects each time, so comparing them is far quicker than hashing them.
+        if (last := self._last) is not None and last[0] == key:
+            return last[1], leaves
+        found = self._plans.get(key)
         if found is None:
             known = (plan for plan in self._plans.values() if _serves(plan, self._fn, args, leaves))
             found = self._plans[key] = next(known, None) or entry.plan(self._fn, *args, **self._options)
-        return found
+        self._last = key, found
+        return found, leaves
+
+
+def _types_of(leaves: list[Any]) -> tuple[Hashable, ...]:
+    try:
+        return tuple(map(_aval, leaves))
+    except AttributeError:  # not all are JAX arrays
+        return tuple([getattr(leaf, "aval", None) or _type_of(leaf) for leaf in leaves])
 
 
 def _type_of(leaf: Any) -> Hashable:

@@ -15,7 +15,7 @@ def spaces_of(sites: Sites, mesh_shape: Shape) -> list[Space]:
     known: dict[object, Space] = {}
     spaces = []
     for site in sites.sites:
-        key = (id(site.rule), site.pin, *site.reachable)
+        key = (site.rule, site.pin, *site.reachable)
         if key not in known:
             known[key] = Space(site.rule, mesh_shape, site.pin, site.reachable)
         spaces.append(known[key])

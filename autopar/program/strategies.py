@@ -56,6 +56,7 @@ class Space:
             for outer in factors[:i]
             if self.pin[inner] is None
         }
+        self._variations: dict[tuple[Strategy, Axes, Axes], tuple[Strategy, ...]] = {}
         self._layouts: dict[Strategy, tuple[Layout, ...]] = {}
 
     def layouts(self, strategy: Strategy) -> tuple[Layout, ...]:
@@ -70,18 +71,24 @@ class Space:
         # Within a dimension, blocks of an inner factor are contiguous only once the outer one is cut to single rows.
         return all(counts[inner] == 1 or counts[outer] == self.rule.sizes[outer] for outer, inner in self._nested)
 
-    def variations(self, strategy: Strategy, axes: Axes, nesting: Axes) -> list[Strategy]:
+    def variations(self, strategy: Strategy, axes: Axes, nesting: Axes) -> tuple[Strategy, ...]:
         """`strategy` itself, then every valid way to use `axes` (together) otherwise.
 
         `nesting` lists all mesh axes from the outermost in, for slots that get several.
         """
+        key = (strategy, axes, nesting)
+        if key not in self._variations:
+            self._variations[key] = self._vary(*key)
+        return self._variations[key]
+
+    def _vary(self, strategy: Strategy, axes: Axes, nesting: Axes) -> tuple[Strategy, ...]:
         axes = tuple(axis for axis in axes if axis not in self.pinned_axes)
         rest = tuple(tuple(axis for axis in slot if axis not in axes) for slot in strategy)
         candidates = [rest]
         for slot in self.open_slots if axes else ():
             key = nesting.index if slot < len(self.rule.sizes) else None
             candidates.append((*rest[:slot], tuple(sorted(rest[slot] + axes, key=key)), *rest[slot + 1 :]))
-        return list(dict.fromkeys([strategy, *filter(self.is_valid, candidates)]))
+        return tuple(dict.fromkeys([strategy, *filter(self.is_valid, candidates)]))
 
     def __iter__(self) -> Iterator[Strategy]:
         """Every valid strategy whose axes nest in mesh order."""

@@ -85,8 +85,8 @@ def _limit(outcome: Outcome) -> str:
     cost, remarks = outcome.priced.cost, []
     if outcome.memory_limit < math.inf:
         remarks.append(f"the limit is {in_bytes(outcome.memory_limit)}")
-    if cost.cautious_peak_bytes > min(1.1 * cost.peak_bytes, outcome.memory_limit):
-        remarks.append(f"up to {in_bytes(cost.cautious_peak_bytes)} where XLA fuses less than on TPU")
+    if cost.cautious_peak_bytes > min(1.2 * cost.peak_bytes, outcome.memory_limit):
+        remarks.append(f"up to {in_bytes(cost.cautious_peak_bytes)} by the cautious estimate")
     return "\n           " + "; ".join(remarks) if remarks else ""
 
 

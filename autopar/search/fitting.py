@@ -20,8 +20,9 @@ def trade_time_for_memory(search: ShardingSearch, fastest: Point, limit: float) 
     unit = max(fastest.outcome.seconds, 1e-12) / limit
     over = fastest
     for share in _RISING_PRICES:
-        if not search.watch(over.outcome) and share * unit == over.byte_price:
-            return seen
+        is_new = search.watch(over.outcome)
+        if share * unit < over.byte_price or (share * unit == over.byte_price and not is_new):
+            continue
         seen.append(under := search.move(over, share * unit))
         if under.outcome.peak_bytes <= limit:
             break
@@ -41,7 +42,7 @@ def trade_time_for_memory(search: ShardingSearch, fastest: Point, limit: float) 
             over, low = point, low if search.watch(point.outcome) else byte_price
         else:
             under, high = min(point, under, key=lambda p: p.outcome.seconds), byte_price
-    return [*seen, search.solve(high, near=under)]
+    return seen
 
 
 def _worth(point: Point, byte_price: float) -> float:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from autopar.cost.fusion import Fusion
 from autopar.cost.hardware import Hardware
@@ -17,13 +20,13 @@ from autopar.mesh.process_mesh import ProcessMesh
 from autopar.program.sites import Sites
 from autopar.search.fitting import trade_time_for_memory
 from autopar.search.recomputing import Offers
-from autopar.search.sharding import ShardingSearch, realise
+from autopar.search.sharding import Point, ShardingSearch, realise
 from autopar.search.shortfall import does_not_fit
 
 _LEAST_WEIGHT = 0.05  # even fully overlapped communication must cost something, or the search would waste it
 _RECOMPUTATION_ROUNDS = 3
-_MESHES_SEARCHED = 3  # in full, once one of them fits
-_SKETCH_ERROR = 1.1  # a mesh whose quick estimate is this much slower than a finished plan is given up
+_MESHES_FITTED = 3  # the rest are ranked by their quick estimates
+_WORTH_A_SEARCH = 1.03  # if meeting the limit costs this much time, search afresh at that price of memory
 
 
 @dataclass(frozen=True)
@@ -39,32 +42,40 @@ def complete_graph(graph: Graph, mesh: ProcessMesh, hardware: Hardware) -> Outco
     return realise(ShardingSearch(Sites(graph), timing).complete(), timing)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The search makes millions of small objects that stay in use, and Python would scan them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Outcome:
     """The fastest plan found that fits. With several meshes, the graph may pin nothing to their axes."""
     check_names(graph, goal.never_recompute)
     planner = _Planner(graph, goal)
     weight = max(1 - goal.hardware.overlap, _LEAST_WEIGHT)
     searches = [planner.search(mesh, {}, weight) for mesh in meshes]
-    best: dict[ProcessMesh, Outcome] = {}
-    if len(meshes) > 1:
-        best = {search.timing.mesh: search.sketch().outcome for search in searches}
-        searches.sort(key=lambda search: best[search.timing.mesh].seconds)
-    rank = _ranking(goal.memory_limit)
-    finished: list[Outcome] = []
-    for search in searches:
-        mesh = search.timing.mesh
-        to_beat = min((o.seconds for o in finished if o.peak_bytes <= goal.memory_limit), default=math.inf)
-        if finished and (len(finished) == _MESHES_SEARCHED or best[mesh].seconds > _SKETCH_ERROR * to_beat):
-            break
-        found = planner.fit(search, to_beat)
-        cost = found.priced.cost
-        if goal.hardware.overlap * cost.communication_seconds > cost.compute_seconds:
-            # There is too little compute to hide it behind, so communication counts in full after all.
-            found = min(found, planner.fit(planner.search(mesh, {}, 1.0), to_beat), key=rank)
-        best[mesh] = min(found, best.get(mesh, found), key=rank)
-        finished.append(best[mesh])
-    winner, *others = sorted(best.values(), key=rank)
-    runners_up = tuple(RunnerUp(other.priced.program.mesh, other.priced.cost) for other in others)
+    starts = [_Candidate(s, s.solve() if len(meshes) == 1 else s.sketch(), {}) for s in searches]
+    starts.sort(key=lambda start: start.point.outcome.seconds)
+    fitted: list[_Candidate] = []
+    for start in starts[:_MESHES_FITTED]:
+        fitted.append(planner.fit(start, to_beat=min(map(planner.seconds, fitted), default=math.inf)))
+    best, *others = sorted(fitted + starts[_MESHES_FITTED:], key=planner.rank)
+    if len(meshes) > 1 or best.point.outcome.seconds > _WORTH_A_SEARCH * starts[0].point.outcome.seconds:
+        best = planner.refine(best)
+    cost, mesh = best.point.outcome.priced.cost, best.search.timing.mesh
+    if goal.hardware.overlap * cost.communication_seconds > cost.compute_seconds:
+        # There is too little compute to hide it behind, so communication counts in full after all.
+        again = planner.search(mesh, {}, 1.0)
+        best = min(best, planner.fit(_Candidate(again, again.solve(), {}), planner.seconds(best)), key=planner.rank)
+    winner = replace(best.point.outcome, recomputed=best.recomputed)
+    runners_up = tuple(RunnerUp(other.search.timing.mesh, other.point.outcome.priced.cost) for other in others)
     winner = replace(
         winner, memory_limit=goal.memory_limit, never_recompute=goal.never_recompute, runners_up=runners_up
     )
@@ -74,9 +85,10 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
     return winner
 
 
-def _ranking(limit: float) -> Callable[[Outcome], tuple[float, float]]:
-    """Plans that fit come first, by time; then the others, by memory."""
-    return lambda outcome: (max(outcome.peak_bytes, limit), outcome.seconds)
+class _Candidate(NamedTuple):
+    search: ShardingSearch
+    point: Point
+    recomputed: Choices
 
 
 class _Planner:
@@ -95,34 +107,51 @@ class _Planner:
             sites, fusion = Sites(graph), Fusion(graph, self.goal.hardware.platform)
         return ShardingSearch(sites, Timing(self.goal.hardware, mesh, fusion, communication_weight))
 
-    def fit(self, search: ShardingSearch, to_beat: float) -> Outcome:
-        """The best plan on the mesh of `search`, or the smallest if none fits."""
-        limit, rank = self.goal.memory_limit, _ranking(self.goal.memory_limit)
-        fastest = search.solve()
-        if fastest.outcome.seconds >= to_beat:
-            return fastest.outcome
-        seen = [point.outcome for point in trade_time_for_memory(search, fastest, limit)]
-        best = min(seen + search.completed_pins(), key=rank)
-        if fastest.outcome.peak_bytes <= limit or not self._segments:
+    def rank(self, candidate: _Candidate) -> tuple[float, float]:
+        """Plans that fit come first, by time; then the others, by memory."""
+        return max(candidate.point.outcome.peak_bytes, self.goal.memory_limit), candidate.point.outcome.seconds
+
+    def seconds(self, candidate: _Candidate) -> float:
+        """Infinite if it does not fit."""
+        peak, seconds = self.rank(candidate)
+        return seconds if peak <= self.goal.memory_limit else math.inf
+
+    def refine(self, candidate: _Candidate) -> _Candidate:
+        """Searches from every start at the candidate's price of memory, where another kind of plan may be better."""
+        search, point, recomputed = candidate
+        return min(candidate, *self._trade(search, search.solve(point.byte_price, point), recomputed), key=self.rank)
+
+    def _trade(self, search: ShardingSearch, start: Point, recomputed: Choices) -> list[_Candidate]:
+        points = trade_time_for_memory(search, start, self.goal.memory_limit)
+        return [_Candidate(search, point, recomputed) for point in points]
+
+    def fit(self, start: _Candidate, to_beat: float) -> _Candidate:
+        """From the fastest plan on a mesh to the best that fits there, or else the smallest."""
+        limit, timing = self.goal.memory_limit, start.search.timing
+        if start.point.outcome.seconds >= to_beat:
+            return start
+        seen = self._trade(*start)
+        best = min(
+            *seen, *(start._replace(point=point) for point in start.search.completed_pins()), start, key=self.rank
+        )
+        too_large = [candidate.point.outcome for candidate in seen if candidate.point.outcome.peak_bytes > limit]
+        if not too_large or not self._segments:
             return best
-        # Each plan that is too large is a candidate, at its own time plus that of the recomputation that it needs.
-        candidates = [(Offers(self._segments, o), o) for o in seen if o.peak_bytes > limit]
-        offers, base = min(candidates, key=lambda candidate: _estimate(candidate[0], candidate[1], limit))
+        # Any of them may win, at its own time plus that of the recomputation that it needs.
+        options = [(Offers(self._segments, outcome), outcome) for outcome in too_large]
+        offers, base = min(options, key=lambda option: _estimate(option[0], option[1], limit))
         needed, tried = base.peak_bytes - limit, []
-        for attempt in range(_RECOMPUTATION_ROUNDS):
-            fits = best.peak_bytes <= limit
-            choices, extra, freed = offers.covering(needed if fits or attempt < _RECOMPUTATION_ROUNDS - 1 else math.inf)
-            if (
-                not choices
-                or choices in tried
-                or base.seconds + extra >= min(to_beat, best.seconds if fits else math.inf)
-            ):
+        for rounds_left in reversed(range(_RECOMPUTATION_ROUNDS)):
+            choices, extra, freed = offers.covering(
+                needed if rounds_left or self.seconds(best) < math.inf else math.inf
+            )
+            if not choices or choices in tried or base.seconds + extra >= min(to_beat, self.seconds(best)):
                 break
             tried.append(choices)
-            again = self.search(search.timing.mesh, choices, search.timing.communication_weight)
-            seen = [replace(p.outcome, recomputed=choices) for p in trade_time_for_memory(again, again.solve(), limit)]
-            best = min(best, *seen, key=rank)
-            like_base = min(seen, key=lambda outcome: abs(outcome.seconds - base.seconds - extra))
+            again = self.search(timing.mesh, choices, timing.communication_weight)
+            seen = self._trade(again, again.solve(), choices)
+            best = min(best, *seen, key=self.rank)
+            like_base = min((c.point.outcome for c in seen), key=lambda o: abs(o.seconds - base.seconds - extra))
             if like_base.peak_bytes <= limit:
                 break
             needed = freed + like_base.peak_bytes - limit

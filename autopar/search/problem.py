@@ -54,6 +54,7 @@ class Problem:
         self._forms: list[tuple[Value, int, bool]] = []  # an array, how often it moves, and whether within one class
         self._edges: list[tuple[int, int, int, int, int]] = []
         self._add_edges()
+        self._rows: dict[object, tuple[tuple[Layout, ...], list[float]]] = {}
         self._menus: dict[object, Menu] = {}
         self._column_numbers: dict[tuple[Layout, ...], int] = {}
         self._columns: list[tuple[Layout, ...]] = []
@@ -78,16 +79,21 @@ class Problem:
     def menu(self, c: int, strategies: tuple[Strategy, ...]) -> Menu:
         key = (self.kinds[c], strategies)
         if key not in self._menus:
-            site, space = self.sites.sites[self.leaders[c]], self.space(c)
-            columns = list(zip(*map(space.layouts, strategies), strict=True))
-            sizes = zip(site.values, columns, strict=True)
-            self._menus[key] = Menu(
-                strategies,
-                [self._number(column) for column in columns],
-                np.array([site_seconds(site, space, strategy, self.timing) for strategy in strategies]),
-                np.array([[block_bytes(v, layout, space.mesh_shape) for layout in c] for v, c in sizes], float),
-            )
+            rows = [self._row(c, strategy) for strategy in strategies]
+            figures = np.array([row[1] for row in rows]).T
+            columns = [self._number(column) for column in zip(*(row[0] for row in rows), strict=True)]
+            self._menus[key] = Menu(strategies, columns, figures[0], figures[1:])
         return self._menus[key]
+
+    def _row(self, c: int, strategy: Strategy) -> tuple[tuple[Layout, ...], list[float]]:
+        """The layouts of a strategy; its seconds, then the bytes at each position."""
+        key = (self.kinds[c], strategy)
+        if key not in self._rows:
+            site, space = self.sites.sites[self.leaders[c]], self.space(c)
+            layouts = space.layouts(strategy)
+            sizes = [block_bytes(v, layout, space.mesh_shape) for v, layout in zip(site.values, layouts, strict=True)]
+            self._rows[key] = layouts, [site_seconds(site, space, strategy, self.timing), *sizes]
+        return self._rows[key]
 
     def _number(self, column: tuple[Layout, ...]) -> int:
         if column not in self._column_numbers:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autopar.cost.outcome import Outcome
-from autopar.cost.pricing import step_seconds
-from autopar.graph.ir import Op, Value
+from autopar.cost.pricing import SLACK, step_seconds
+from autopar.graph.ir import Op
 from autopar.graph.recomputation import Depth, Segment
 from autopar.program.steps import Compute, Reshard
 
@@ -27,10 +27,12 @@ class Offers:
 
     def __init__(self, segments: Sequence[Segment], outcome: Outcome) -> None:
         program, timing = outcome.priced.program, outcome.priced.timing
-        stored = timing.fusion.cautious.stored
-        held: dict[Value, int] = {}
-        for buffer in program.kept:
-            held[buffer.value] = buffer.nbytes(program.mesh.shape) if buffer.value in stored else 0
+        fusion = timing.fusion.cautious
+        held = {
+            buffer.value: int(SLACK * buffer.nbytes(program.mesh.shape) * fusion.widening(buffer.value))
+            for buffer in program.kept
+            if buffer.value in fusion.stored
+        }
         seconds: dict[Op, float] = defaultdict(float)
         arguments = set(program.graph.body.inputs)
         moves: dict[object, float] = {}

@@ -74,9 +74,9 @@ class ShardingSearch:
     def complete(self) -> Assignment:
         return complete_assignment(self.sites, self.spaces, self.timing)
 
-    def completed_pins(self) -> list[Outcome]:
+    def completed_pins(self) -> list[Point]:
         """What the user's pins imply with no search, if there are any. A search must do no worse."""
-        return [realise(hint, self.timing) for hint in self._hints]
+        return [Point(realise(hint, self.timing), 0.0, self._rough.axes) for hint in self._hints]
 
     def sketch(self) -> Point:
         """A quick estimate of the fastest plan."""

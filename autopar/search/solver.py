@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import combinations, permutations
+from itertools import combinations
 from typing import NamedTuple
 
 from autopar.mesh.layout import Axes
@@ -13,6 +14,8 @@ from autopar.search.elimination import Eliminator
 from autopar.search.problem import Menu, Prices, Problem, TiedPrices
 
 _MAX_SWEEPS = 4
+_WORTH_A_SWEEP = 1e-4  # a smaller relative gain on one axis does not send the search round the others again
+_HOPELESS = 1.1  # a descent that is this far behind after every axis has had its turn, and the first a second, stops
 _NOTICEABLE = 1e-9  # a relative gain below this is rounding
 
 
@@ -44,50 +47,55 @@ class Solver:
     def search(self, prices: Prices, hints: Sequence[Assignment] = ()) -> Solution:
         """The best of several descents, since one axis at a time can stick in a local optimum."""
         tied = self.problem.tied_prices(prices)
-        found = [self._descend(start, first, tied) for start, first in self._starts(hints)]
-        return self._polish(min(found, key=lambda solution: solution.objective), tied)
+        best = None
+        for start, first in self._starts(hints):
+            found = self._descend(start, first, tied, best.objective if best else math.inf)
+            best = found if best is None or found.objective < best.objective else best
+        assert best is not None
+        return self._polish(best, tied)
 
     def sketch(self, prices: Prices) -> Solution:
-        """The first descent alone, as a quick estimate of what `search` will find."""
-        return self._descend(*next(self._starts(())), self.problem.tied_prices(prices))
+        """A short first descent, as a quick estimate of what `search` will find."""
+        return self._descend(*next(self._starts(())), self.problem.tied_prices(prices), to_beat=0.0)
 
     def improve(self, start: Assignment, nesting: Axes, prices: Prices) -> Solution:
         """One descent, from a plan that is already good."""
         return self._descend(self._adopt(start, nesting), [], self.problem.tied_prices(prices))
 
     def _adopt(self, assignment: Assignment, nesting: Axes) -> Solution:
-        return Solution(float("inf"), [assignment.strategies[site] for site in self.problem.leaders], nesting)
+        return Solution(math.inf, [assignment.strategies[site] for site in self.problem.leaders], nesting)
 
     def _starts(self, hints: Sequence[Assignment]) -> Iterator[tuple[Solution, list[Axes]]]:
         whole = [self.problem.space(c).base for c in self._classes]
         for nesting in self._nestings():
-            yield Solution(float("inf"), whole, nesting), []
+            yield Solution(math.inf, whole, nesting), []
         if len(self.axes) > 1:
-            yield Solution(float("inf"), whole, self.axes), [self.axes]
+            yield Solution(math.inf, whole, self.axes), [self.axes]
         for hint in hints:
             yield self._adopt(hint, self.axes), []
 
     def _nestings(self) -> list[Axes]:
-        if len(self.axes) <= 3:
-            orders = list(permutations(self.axes))
-        else:
-            orders = [self.axes[i:] + self.axes[:i] for i in range(len(self.axes))] + [self.axes[::-1]]
+        orders = list(
+            dict.fromkeys([self.axes, self.axes[::-1], *(self.axes[i:] + self.axes[:i] for i in range(len(self.axes)))])
+        )
         if any(self.problem.space(c).pinned_axes for c in self._classes):
             return orders
         # Orders that only exchange axes of one size and speed give mirror images of one plan.
         timing = self.problem.timing
         return list({tuple(map(timing.axis_signature, order)): order for order in orders[::-1]}.values())[::-1]
 
-    def _descend(self, solution: Solution, first: list[Axes], prices: TiedPrices) -> Solution:
+    def _descend(
+        self, solution: Solution, first: list[Axes], prices: TiedPrices, to_beat: float = math.inf
+    ) -> Solution:
         for axes in first:
             solution = self._step(solution, axes, prices)
         moves: list[Axes] = [(axis,) for axis in solution.nesting] or [()]
         settled = 0
-        for axes in moves * _MAX_SWEEPS:
+        for done, axes in enumerate(moves * _MAX_SWEEPS, 1):
             better = self._step(solution, axes, prices)
-            settled = 1 if better.objective < solution.objective else settled + 1
+            settled = 1 if better.objective < solution.objective * (1 - _WORTH_A_SWEEP) else settled + 1
             solution = better
-            if settled == len(moves):
+            if settled == len(moves) or (done > len(moves) and solution.objective > _HOPELESS * to_beat):
                 break
         return solution
 
@@ -116,7 +124,7 @@ class Solver:
                 ]
             )
 
-        before = objective([0] * len(menus)) if solution.objective == float("inf") else solution.objective
+        before = objective([0] * len(menus)) if solution.objective == math.inf else solution.objective
         after = objective(choices)
         if after >= before * (1 - _NOTICEABLE):
             return solution._replace(objective=before)
@@ -126,6 +134,6 @@ class Solver:
         key = (self.problem.kinds[c], strategy, axes, nesting)
         menu = self._offers.get(key)
         if menu is None:
-            strategies = tuple(self.problem.space(c).variations(strategy, axes, nesting))
+            strategies = self.problem.space(c).variations(strategy, axes, nesting)
             menu = self._offers[key] = self.problem.menu(c, strategies)
         return menu
