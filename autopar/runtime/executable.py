@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.tree_util import default_registry
 
 from autopar.errors import PlanError, listing
 from autopar.graph.context import is_tracing
@@ -22,6 +23,9 @@ from autopar.runtime.placement import place, private_copy
 
 # XLA:CPU drops barriers before it merges common work, which would undo recomputation and repeated gathers.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+_is_deleted = methodcaller("is_deleted")
+
+NOT_RUN = object()  # None will not do, since a step may return it
 
 
 class Executable:
@@ -34,7 +38,7 @@ class Executable:
         self.out_shardings = structure_of(trace.result).unflatten(map(self._sharding, program.main.outputs))
         self._donated = [i for i, (number, _, _) in enumerate(self.signature.leaves) if number in trace.donated]
         self._compiled: Callable[..., Any] | None = None
-        self._extra: tuple[Any, ...] = ()
+        self._constants: list[Any] = []
 
     def _sharding(self, buffer: Buffer) -> NamedSharding:
         return NamedSharding(self.jax_mesh, partition_spec(buffer.layout.dims, self.program.mesh.dim_names))
@@ -43,55 +47,75 @@ class Executable:
         return _with_shardings([leaf for _, _, leaf in self.signature.leaves], self.leaf_shardings)
 
     def _arrange(self, leaves: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, ...]:
-        """The compiled program takes the dynamic arguments and then, if there are any, the large constants."""
+        """The lowered program takes the dynamic arguments and then, if there are any, the large constants."""
         return (*self.signature.treedef.unflatten(leaves), *([list(constants)] if constants else []))
 
-    def _jit(self, **options: Any) -> Any:
+    def _jit(self, in_shardings: Sequence[Any], **options: Any) -> Any:
         def step(*args: Any) -> Any:
             outputs = Evaluator(self.program.mesh, self.jax_mesh).run(self.program.main, jax.tree.leaves(args))
             return structure_of(self.trace.result).unflatten(outputs)
 
         step.__name__ = self.trace.name
-        in_shardings = self._arrange(self.leaf_shardings, self._constant_shardings)
-        return jax.jit(step, in_shardings=in_shardings, out_shardings=self.out_shardings, **options)
+        return jax.jit(step, in_shardings=tuple(in_shardings), out_shardings=self.out_shardings, **options)
+
+    def _abstract_constants(self) -> list[jax.ShapeDtypeStruct]:
+        return _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
+
+    def _lower(self, args: Sequence[Any], donated: Sequence[int]) -> jax.stages.Lowered:
+        options = _CPU_OPTIONS if self.jax_mesh.devices.flat[0].platform == "cpu" else None
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, args)
+        jitted = self._jit(shardings, donate_argnums=donated, compiler_options=options)
+        with jax.set_mesh(None), jax.enable_x64(self.trace.x64):
+            return jitted.lower(*args)
 
     def lower(self) -> jax.stages.Lowered:
         donated = [self.signature.dynamic.index(number) for number in self.trace.donated]
-        on_cpu = self.jax_mesh.devices.flat[0].platform == "cpu"
-        jitted = self._jit(donate_argnums=donated, compiler_options=_CPU_OPTIONS if on_cpu else None)
-        constants = _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
-        with jax.set_mesh(None), jax.enable_x64(self.trace.x64):
-            return jitted.lower(*self._arrange(self.abstract_leaves(), constants))
+        return self._lower(self._arrange(self.abstract_leaves(), self._abstract_constants()), donated)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
-        signature, tracing = self.signature, is_tracing()
+        signature = self.signature
         if len(args) != len(signature.args):
             raise PlanError(f"the plan takes {len(signature.args)} arguments {signature.names}, not {len(args)}")
-        if self._compiled is not None and not tracing and self._can_try(args):
-            # The compiled program checks types and placement faster than Python could, and before it donates anything.
-            with suppress(TypeError, ValueError):
-                return self._compiled(*signature.dynamic_part(args), *self._extra)
+        leaves, structure = default_registry.flatten(signature.dynamic_part(args) if signature.static else args)
+        if (
+            structure == signature.treedef
+            and (not signature.static or all(same_static(signature.args[i], args[i]) for i in signature.static))
+            and (result := self.try_call(leaves)) is not NOT_RUN
+        ):
+            return result
         leaves = self._checked_leaves(args)
-        if tracing:
+        if is_tracing():
             with use_abstract_mesh(AbstractMesh((), ())):
                 return self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
         if self._compiled is None:
-            constants = place(self.trace.large_constants, self._constant_shardings)
-            self._extra = (constants,) if constants else ()
-            self._compiled = self.lower().compile()
-        return self._compiled(*signature.treedef.unflatten(self._place(leaves)), *self._extra)
+            self._constants = place(self.trace.large_constants, self._constant_shardings)
+            # It takes leaves and not trees: the checks have flattened those, and doing so twice would slow each call.
+            self._compiled = self._lower(self.abstract_leaves() + self._abstract_constants(), self._donated).compile()
+        return self._compiled(*self._place(leaves), *self._constants)
 
-    def _can_try(self, args: tuple[Any, ...]) -> bool:
-        """The runtime does not survive a deleted array or one that is donated and passed again, so look for those."""
-        if not all(same_static(self.signature.args[i], args[i]) for i in self.signature.static):
-            return False
-        leaves = jax.tree.leaves(self.signature.dynamic_part(args))
-        if len(leaves) != len(self.leaf_shardings):
-            return False
-        uses = Counter(map(id, leaves))
-        if len(uses) < len(leaves) and any(uses[id(leaves[i])] > 1 for i in self._donated):
-            return False
-        return not any(leaf.is_deleted() for leaf in leaves if hasattr(leaf, "is_deleted"))
+    def try_call(self, leaves: list[Any]) -> Any:
+        """The quick way to run the leaves of a tree with the planned structure; or NOT_RUN, with nothing donated.
+
+        The runtime does not survive a deleted array or one that is donated and passed again, so this looks for those.
+        It runs on every step, so it loops over leaves in C where it can.
+        """
+        if self._compiled is None or is_tracing():
+            return NOT_RUN
+        if self._donated and len(set(map(id, leaves))) < len(leaves):
+            uses = Counter(map(id, leaves))
+            if any(uses[id(leaves[i])] > 1 for i in self._donated):
+                return NOT_RUN
+        try:
+            deleted = any(map(_is_deleted, leaves))
+        except AttributeError:  # a NumPy array or a scalar
+            deleted = any(leaf.is_deleted() for leaf in leaves if hasattr(leaf, "is_deleted"))
+        if deleted:
+            return NOT_RUN
+        try:
+            # The compiled program checks types and placement faster than Python could, and before it donates anything.
+            return self._compiled(*leaves, *self._constants)
+        except (TypeError, ValueError):
+            return NOT_RUN
 
     def _place(self, leaves: Sequence[Any]) -> list[Any]:
         """Places leading leaves, so that none which will be donated shares memory with another array."""
@@ -108,7 +132,7 @@ class Executable:
     @cached_property
     def _nested(self) -> Any:
         """For use inside another `jit`, which allows neither compiler options nor donation."""
-        return self._jit()
+        return self._jit(self._arrange(self.leaf_shardings, self._constant_shardings))
 
     def _checked_leaves(self, args: Sequence[Any]) -> list[Any]:
         if len(args) > len(self.signature.args):
