@@ -4,8 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest -q -n 2
+# libtpu gets an environment of its own, since JAX looks for a TPU wherever it is installed. It needs no network.
+TPU_VENV := $(VENV)/tpu
+OFFLINE ?= unshare --map-root-user --net
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint benchmark benchmark-tpu
 
 demo: $(INSTALLED)
 	$(BIN)/autopar demo
@@ -22,6 +25,14 @@ lint: $(INSTALLED)-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks.plans
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.limits
+
+benchmark-tpu: $(INSTALLED)-tpu
+	$(OFFLINE) $(TPU_VENV)/bin/python -m benchmarks.tpu
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "autopar needs Python 3.11 or newer: try make PYTHON=python3.11" >&2; exit 1; }
@@ -34,3 +45,8 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 $(INSTALLED)-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@ $(INSTALLED)
+
+$(INSTALLED)-tpu: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(TPU_VENV)
+	$(TPU_VENV)/bin/pip install --quiet --disable-pip-version-check --editable '.[tpu]'
+	touch $@

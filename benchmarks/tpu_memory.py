@@ -1,0 +1,78 @@
+"""Peak memory by the TPU compiler. Enter through `benchmarks.tpu`, which configures libtpu first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from autopar.report.hlo_meter import measure
+from benchmarks.output import gigabytes, marked, row, start_table, times
+from benchmarks.setups import plan_workload
+from benchmarks.workloads import WORKLOADS, Workload
+
+PEAK_CASES: dict[str, tuple[Callable[[], Workload], str]] = {
+    "mlp": (WORKLOADS["mlp"]["real"], "v5p:2x2x2"),
+    "gpt2": (partial(WORKLOADS["gpt2"]["real"], layers=2), "v5p:2x2x2"),
+    "llama": (partial(WORKLOADS["llama"]["real"], layers=2), "v5p:4x4x4"),
+}
+# 2.1B weights: 26 GB with Adam's moments, on chips of 16 GiB.
+WIDE_MLP = partial(WORKLOADS["mlp"]["real"], blocks=4, width=8192, hidden=32768)
+
+
+def report_peaks(names: Iterable[str]) -> None:
+    start_table("Peak memory by the TPU compiler", ("Workload", "Topology", "Modelled GB", "Compiled GB", "Ratio"))
+    for name in names:
+        build, topology = PEAK_CASES[name]
+        plan = plan_workload(build())
+        compiled = _peak_bytes(plan.lower(_devices(topology)))
+        ratio = plan.cost.peak_bytes / compiled
+        verdict = marked(times(ratio), abs(ratio - 1) <= 0.2)
+        row(name, f"`{topology}`", gigabytes(plan.cost.peak_bytes), gigabytes(compiled), verdict)
+
+
+def report_too_large() -> None:
+    start_table("A 2.1B MLP on v5e:2x4", ("Layout", "The TPU compiler"))
+    work, devices = WIDE_MLP(), _devices("v5e:2x4")
+    recipe = work.recipes["dp"]
+    place = partial(
+        jax.tree.map, partial(jax.NamedSharding, Mesh(np.reshape(devices, work.mesh_shape), work.axis_names))
+    )
+
+    def constrain(name: str, value: Any) -> Any:
+        return jax.lax.with_sharding_constraint(value, place(recipe.hints[name]))
+
+    # As `Workload.jit`, which knows only the devices that are present.
+    step = jax.jit(
+        partial(work.step, constrain=constrain),
+        in_shardings=place(recipe.in_specs),
+        out_shardings=place(recipe.out_specs),
+        donate_argnums=(0, 1),
+    )
+    fits, verdict = _verdict(step.lower(*work.abstract_args()))
+    row("`dp`", marked(verdict, not fits))
+    plan = plan_workload(work, hardware="tpu-v5e")
+    fits, verdict = _verdict(plan.lower(devices))
+    row(f"**autopar**, modelled at {gigabytes(plan.cost.peak_bytes)} GB", marked(verdict, fits))
+
+
+def _verdict(lowered: jax.stages.Lowered) -> tuple[bool, str]:
+    try:
+        return True, f"Compiles, with a peak of {gigabytes(_peak_bytes(lowered))} GB"
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return False, f"Refuses: {str(error).splitlines()[0]}"
+
+
+def _devices(topology: str) -> list[Any]:
+    return topologies.get_topology_desc(topology_name=topology, platform="tpu").devices
+
+
+def _peak_bytes(lowered: jax.stages.Lowered) -> int:
+    return measure(lowered.compile()).peak_bytes or 0
