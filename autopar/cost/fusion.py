@@ -25,6 +25,7 @@ class Fusion:
         self.cautious: Fusion = Fusion(graph, "cpu") if platform is None else self
         self._traffic: dict[Op, tuple[float, ...]] = {}
         self.stored: set[Value] = set()
+        self.sources: dict[Value, frozenset[Value]] = {}  # the stored values that each one is made from
         self._bytes_behind: dict[Value, int] = {}  # the stored bytes that reading a value touches
         self._add(graph.body)
         for op in graph.body.walk():
@@ -54,12 +55,15 @@ class Fusion:
         narrow = self._on_cpu and value.dtype is not None and value.dtype.itemsize < 4
         return 4 // value.dtype.itemsize if narrow and jnp.issubdtype(value.dtype, jnp.floating) else 1
 
-    def copies_left_operand(self, op: Op) -> bool:
-        """XLA:CPU transposes the left operand of a matmul unless its summed dimensions come last."""
-        if not self._on_cpu or op.name != "dot_general":
-            return False
-        summed, rank = tuple(op.params["dimension_numbers"][0][0]), len(op.inputs[0].shape)
-        return summed != tuple(range(rank - len(summed), rank))
+    def scratch_copies(self, op: Op) -> tuple[int, int]:
+        """How many passing copies XLA:CPU makes of the op's first operand, and of its result."""
+        if self._on_cpu and op.name == "random_bits":
+            return 0, 3  # the state of the generator's rounds
+        if self._on_cpu and op.name == "dot_general":
+            # The left operand is transposed unless its summed dimensions come last.
+            summed, rank = tuple(op.params["dimension_numbers"][0][0]), len(op.inputs[0].shape)
+            return int(summed != tuple(range(rank - len(summed), rank))), 0
+        return 0, 0
 
     def _work(self, op: Op) -> Work:
         if op.rule is None:
@@ -71,7 +75,8 @@ class Fusion:
     def _add(self, block: Block) -> None:
         needed, wanted = self._demands(block)
         self.stored.update(block.inputs)
-        sources: dict[Value, frozenset[Value]] = {value: frozenset([value]) for value in block.inputs}
+        sources = self.sources
+        sources.update((value, frozenset([value])) for value in block.inputs)
         self._bytes_behind.update((value, value.nbytes) for value in block.inputs)
         for op in block.ops:
             roots = frozenset[Value]().union(*(sources.get(value, ()) for value in op.inputs))

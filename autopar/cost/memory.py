@@ -94,8 +94,9 @@ class _Liveness:
                 self.backing[buffer] = tuple(dict.fromkeys(owners))
         if isinstance(step, Control):
             self.scratch[time] = max((self._body(step, body) for body in step.bodies), key=lambda m: m.peak_bytes)
-        elif isinstance(step, Compute) and self.fusion.copies_left_operand(step.op):
-            self.scratch[time] = Memory(self._size(step.inputs[0]), [], [])
+        elif isinstance(step, Compute) and any(copies := self.fusion.scratch_copies(step.op)):
+            extra = copies[0] * self._size(step.inputs[0]) + copies[1] * self._size(step.outputs[0])
+            self.scratch[time] = Memory(extra, [], [])
         elif isinstance(step, Reshard) and not _is_local(step):
             between = [block_bytes(step.inputs[0].value, move.after, self.mesh_shape) for move in step.route[:-1]]
             self.scratch[time] = Memory(max(between, default=0), [], [])

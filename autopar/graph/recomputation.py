@@ -25,14 +25,16 @@ class Redo(NamedTuple):
 
     ops: list[Op]
     dropped: list[Value]  # no longer kept for the backward pass
-    added: list[Value]  # kept only now, to start from
+    starts: list[Value]  # what the ops read from outside
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
     """A stretch of a forward pass, with the backward pass that reads it."""
 
+    forward: Sequence[Op]
     backward: Sequence[Op]
+    saved: Sequence[Value]  # made here, and read by the backward pass
     redos: Mapping[Depth, Redo]
 
 
@@ -72,12 +74,15 @@ def _block_segments(block: Block, protected_names: Collection[str]) -> Iterator[
             costly = {v for op in ops if op.rule and op.rule.flops for v in op.outputs}
             redos = {Depth.CHEAP: _redo(ops, saved, fixed | costly), Depth.FULL: _redo(ops, saved, fixed)}
             if redos[Depth.FULL].ops:
-                yield Segment(backward, redos)
+                yield Segment(ops, backward, [v for op in ops for v in op.outputs if v in saved], redos)
 
 
 def _cuts(forward: Sequence[Op], saved: set[Value], last_read: Mapping[Value, int]) -> list[int]:
     """Cuts where little crosses, so that the values kept at the cuts plus one segment's own take the least memory."""
-    weights = [0 if op.is_view else sum(value.nbytes for value in op.outputs if value in saved) for op in forward]
+    # Every backend keeps the results of matmuls, whereas some remake the values between them.
+    weights = [op.outputs[0].nbytes if op.rule and op.rule.flops else 0 for op in forward]
+    if not any(weights):
+        weights = [0 if op.is_view else sum(value.nbytes for value in op.outputs if value in saved) for op in forward]
     before = [0, *accumulate(weights)]
     spans = [(time, last_read[v], v.nbytes) for time, op in enumerate(forward) for v in op.outputs if v in last_read]
     options = []
@@ -91,10 +96,10 @@ def _cuts(forward: Sequence[Op], saved: set[Value], last_read: Mapping[Value, in
         crossing = list(accumulate(change))
         cuts = _cheapest_cuts(crossing, before, before[-1] / count)
         largest = max(before[stop] - before[start] for start, stop in pairwise(cuts))
-        options.append((sum(crossing[cut] for cut in cuts) + largest, cuts))
-    # Finer segments let the planner recompute no more than it must, so take the finest that is nearly the best.
-    least = min(memory for memory, _ in options)
-    return [cuts for memory, cuts in options if memory <= 1.3 * least][-1]
+        options.append((sum(crossing[cut] for cut in cuts), largest, cuts))
+    # Finer segments let the planner recompute no more than it must, so take the finest that is cheap or nearly best.
+    least = min(kept + largest for kept, largest, _ in options)
+    return [cuts for kept, largest, cuts in options if kept + largest <= 1.3 * least or kept <= before[-1] / 10][-1]
 
 
 def _cheapest_cuts(crossing: Sequence[int], before: Sequence[int], budget: float) -> list[int]:
@@ -122,7 +127,8 @@ def _redo(ops: Sequence[Op], saved: set[Value], fixed: set[Value]) -> Redo:
         if not wanted.isdisjoint(op.outputs):
             needed.append(op)
             wanted.update(value for value in op.inputs if value not in fixed)
-    starts = dict.fromkeys(value for op in needed for value in op.inputs if value in fixed and value not in saved)
+    made = {value for op in needed for value in op.outputs}
+    starts = dict.fromkeys(v for op in needed[::-1] for v in op.inputs if v not in made and v.constant is None)
     return Redo(needed[::-1], dropped, list(starts))
 
 
@@ -149,9 +155,7 @@ def _rewrite(block: Block, due: Mapping[Op, Sequence[tuple[int, Redo]]]) -> Bloc
         for number, redo in due.get(op, ()):
             # The barrier waits for the backward pass to get here, and hides from XLA that this was computed before.
             cotangents = [value for value in cotangents if last_read[value] >= time]
-            made = {value for old in redo.ops for value in old.outputs}
-            starts = [value for old in redo.ops for value in old.inputs if value not in made]
-            fenced = [v for v in dict.fromkeys(starts + cotangents) if v.constant is None and v.dtype is not None]
+            fenced = [v for v in dict.fromkeys(redo.starts + cotangents) if v.dtype is not None]
             barrier = Op("barrier", OpKind.BARRIER, fenced, fenced, redo.ops[0].origin)
             for old in (barrier, *redo.ops):
                 inputs, outputs = [current.get(v, v) for v in old.inputs], [value.like() for value in old.outputs]

@@ -17,6 +17,7 @@ from autopar.graph.importing import import_block, pinned_mesh, value_of
 from autopar.graph.ir import Argument, Graph, Result, Role, Value
 from autopar.graph.origin import line_of_error
 from autopar.graph.roles import assign_roles
+from autopar.graph.scheduling import accumulate_early
 from autopar.graph.signature import Signature, abstract, argument_numbers, leaves_with_paths
 from autopar.graph.sinking import sink_broadcasts
 from autopar.graph.spec_trees import specs_per_leaf
@@ -103,7 +104,7 @@ class Trace:
         body = import_block(self._jaxpr, closed + inputs, mesh)
         body.inputs = inputs + [value for value in closed if value.constant is None]
         described = tuple(Result(path, pin) for (path, _), pin in zip(results, out_pins, strict=True))
-        return Graph(hoist_casts(sink_broadcasts(body)), tuple(arguments), described)
+        return Graph(accumulate_early(hoist_casts(sink_broadcasts(body))), tuple(arguments), described)
 
 
 def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh | None) -> tuple[Any, Any]:

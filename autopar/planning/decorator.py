@@ -216,4 +216,6 @@ def _same_result_types(fn: Callable[..., Any], plan: Plan, args: tuple[Any, ...]
 
 
 def _listed(marks: Any) -> list[Any]:
+    if marks is None:
+        return []
     return list(marks) if isinstance(marks, Iterable) and not isinstance(marks, str) else [marks]

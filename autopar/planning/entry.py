@@ -89,7 +89,9 @@ def plan(
     if not isinstance(never_recompute, Iterable):
         raise PlanError(f"never_recompute is a name or a list of names, not {never_recompute!r}")
     names = (never_recompute,) if isinstance(never_recompute, str) else tuple(never_recompute)
-    goal = Goal(hardware, _limit_in_bytes(memory_limit, hardware), bool(recompute), names)
+    if not isinstance(recompute, bool):
+        raise PlanError(f"recompute is True or False, not {recompute!r}")
+    goal = Goal(hardware, _limit_in_bytes(memory_limit, hardware), recompute, names)
     meshes = candidate_meshes(count, hardware) if isinstance(mesh, int) else [as_process_mesh(mesh)]
     outcome = search_graph(trace.graph(meshes[0]), meshes, goal)
     if isinstance(mesh, int):

@@ -81,11 +81,11 @@ def _content(trace: Trace, outcome: Outcome) -> dict[str, Any]:
         "options": dict(zip(_NUMBERS, (trace.donated, trace.signature.static, *roles), strict=True)),
         "arguments": [
             {"path": a.path, "array": str(b.value), "dims": b.layout.dims, "pin": a.pin, "result": a.result}
-            for a, b in zip(graph.arguments, program.main.inputs, strict=True)
+            for a, b in zip(program.graph.arguments, program.main.inputs, strict=True)
         ],
         "results": [
             {"path": r.path, "dims": b.layout.dims, "pin": r.pin}
-            for r, b in zip(graph.results, program.main.outputs, strict=True)
+            for r, b in zip(program.graph.results, program.main.outputs, strict=True)
         ],
         "recomputed": sorted(outcome.recomputed.items()),
         "never_recompute": outcome.never_recompute,

@@ -38,6 +38,8 @@ def explain(name: str, outcome: Outcome) -> str:
 
 def explain_leaves(priced: Priced, path: str) -> str:
     paths = [argument.path for argument in priced.program.graph.arguments]
+    if not isinstance(path, str):
+        raise PlanError(f"explain takes a leaf's path, such as one of {paths[:3]}, not {path!r}")
     chosen = [i for i, known in enumerate(paths) if f"/{path.strip('/')}/" in f"/{known}/"]
     if not chosen:
         raise PlanError(f"no argument has the path {path!r}; paths look like {paths[:3]}")

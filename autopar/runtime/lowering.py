@@ -26,10 +26,13 @@ from autopar.mesh.process_mesh import ProcessMesh
 from autopar.program.steps import Barrier, Buffer, Compute, Control, Reshard, Routine, Step
 from autopar.runtime.moves import all_reduce_extreme, axis_names, follow_route
 
+_WORTH_A_BARRIER = 1 << 16  # bytes
+
 
 class Evaluator:
     def __init__(self, mesh: ProcessMesh, jax_mesh: Mesh) -> None:
         self.mesh, self.jax_mesh = mesh, jax_mesh
+        self._on_cpu = jax_mesh.devices.flat[0].platform == "cpu"
         self._shardings: dict[Layout, NamedSharding] = {}
         self._reshards: dict[object, Callable[..., Any]] = {}
 
@@ -39,9 +42,22 @@ class Evaluator:
         def read(buffers: Sequence[Buffer]) -> list[Any]:
             return [arrays.get(buffer, buffer.value.constant) for buffer in buffers]
 
+        latest: Buffer | None = None
         for step in routine.steps:
+            if latest is not None and self._must_wait(step):
+                tied = list(dict.fromkeys([*step.inputs, latest]))
+                arrays.update(zip(tied, self._step(Barrier(tied, tied), read(tied)), strict=True))
+            elif isinstance(step, Compute) and step.op.rule and step.op.rule.flops:
+                latest = step.outputs[0]
             arrays.update(zip(step.outputs, self._step(step, read(step.inputs)), strict=True))
         return read(routine.outputs)
+
+    def _must_wait(self, step: Step) -> bool:
+        """XLA:CPU starts every gather as early as it can, and so would hold all the weights whole at once."""
+        if not isinstance(step, Reshard) or not self._on_cpu or step.inputs[0].value.constant is not None:
+            return False
+        before, after = (buffer.nbytes(self.mesh.shape) for buffer in (*step.inputs, *step.outputs))
+        return after - before >= _WORTH_A_BARRIER
 
     def _step(self, step: Step, inputs: list[Any]) -> Sequence[Any]:
         if isinstance(step, Reshard):

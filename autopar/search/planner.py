@@ -79,7 +79,6 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
     winner = replace(
         winner, memory_limit=goal.memory_limit, never_recompute=goal.never_recompute, runners_up=runners_up
     )
-    # If even the smallest plan is too large under the cautious model, it is still worth having if it should fit.
     if winner.priced.cost.peak_bytes > goal.memory_limit:
         raise does_not_fit(winner, goal.memory_limit, goal.may_recompute)
     return winner
@@ -107,14 +106,15 @@ class _Planner:
             sites, fusion = Sites(graph), Fusion(graph, self.goal.hardware.platform)
         return ShardingSearch(sites, Timing(self.goal.hardware, mesh, fusion, communication_weight))
 
-    def rank(self, candidate: _Candidate) -> tuple[float, float]:
-        """Plans that fit come first, by time; then the others, by memory."""
-        return max(candidate.point.outcome.peak_bytes, self.goal.memory_limit), candidate.point.outcome.seconds
+    def rank(self, candidate: _Candidate) -> tuple[float, float, float]:
+        """Plans that fit come first, by time; then those that fit only as expected; then the others, by memory."""
+        cost, limit = candidate.point.outcome.priced.cost, self.goal.memory_limit
+        return max(cost.peak_bytes, limit), max(cost.cautious_peak_bytes, limit), cost.seconds
 
     def seconds(self, candidate: _Candidate) -> float:
         """Infinite if it does not fit."""
-        peak, seconds = self.rank(candidate)
-        return seconds if peak <= self.goal.memory_limit else math.inf
+        outcome = candidate.point.outcome
+        return outcome.seconds if outcome.peak_bytes <= self.goal.memory_limit else math.inf
 
     def refine(self, candidate: _Candidate) -> _Candidate:
         """Searches from every start at the candidate's price of memory, where another kind of plan may be better."""

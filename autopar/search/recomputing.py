@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from autopar.cost.outcome import Outcome
 from autopar.cost.pricing import SLACK, step_seconds
-from autopar.graph.ir import Op
-from autopar.graph.recomputation import Depth, Segment
+from autopar.graph.ir import Op, Value
+from autopar.graph.recomputation import Depth, Redo, Segment
 from autopar.program.steps import Compute, Reshard
 
 
@@ -31,7 +31,6 @@ class Offers:
         held = {
             buffer.value: int(SLACK * buffer.nbytes(program.mesh.shape) * fusion.widening(buffer.value))
             for buffer in program.kept
-            if buffer.value in fusion.stored
         }
         seconds: dict[Op, float] = defaultdict(float)
         arguments = set(program.graph.body.inputs)
@@ -43,6 +42,20 @@ class Offers:
                 # Activations must be moved again. A weight's gather is shared with the backward pass.
                 moved = sum(moves.pop(b, 0.0) for b in step.inputs if b.value not in arguments)
                 seconds[step.op] = repeats * (step_seconds(step, timing) + moved)
+
+        def behind(values: Iterable[Value]) -> set[Value]:
+            return {source for value in values for source in fusion.sources[value]}
+
+        long_lived = behind(value for segment in segments for value in segment.saved)
+        made = {value for segment in segments for op in segment.forward for value in op.outputs}
+
+        def freed(segment: Segment, redo: Redo) -> int:
+            own = {value for op in segment.forward for value in op.outputs}
+            before = behind(segment.saved) & own
+            after = behind(set(segment.saved) - set(redo.dropped)) & own
+            after |= {value for value in redo.starts if value in own or (value in made and value not in long_lived)}
+            return sum(held[value] for value in before) - sum(held[value] for value in after)
+
         ranked = []
         for number, segment in enumerate(segments):
             totals = [
@@ -50,7 +63,7 @@ class Offers:
                     number,
                     depth,
                     sum(seconds[op] for op in redo.ops),
-                    sum(held.get(v, 0) for v in redo.dropped) - sum(held.get(v, 0) for v in redo.added),
+                    freed(segment, redo),
                 )
                 for depth, redo in segment.redos.items()
             ]

@@ -66,6 +66,6 @@ def _advice(outcome: Outcome, limit: float, may_recompute: bool) -> list[str]:
         advice.append("free some pins")
     if (held := sum(size for argument, size in arguments if argument.role is not Role.INPUT)) > limit / 2:
         advice.append(f"use more devices, or smaller dtypes: the state alone takes {in_bytes(held)} on each")
-    if held < limit:
+    if held < limit and held < outcome.priced.cost.peak_bytes / 3:
         advice.append("use a smaller batch, or accumulate gradients over parts of it")
     return [*advice, f"raise memory_limit= to {outcome.priced.cost.peak_bytes:,}"]

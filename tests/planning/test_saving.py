@@ -1,0 +1,155 @@
+import json
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from autopar.planning import saving
+from autopar.search.solver import Solver
+from tests.search import test_recomputation as deep
+from tests.workloads import FREE_LINKS, run_python
+
+MESH = ap.ProcessMesh([[1, 0, 3, 2], [4, 5, 6, 7]], ["dp", "mp"])
+FIXTURE = Path(__file__).parent.parent / "data" / "plans" / "version-1.json"
+
+
+def step(params, x):
+    """The fixture was made for this very function, so it must stay as it is."""
+    loss, grads = jax.value_and_grad(lambda p: jnp.sum(jnp.sin(x @ p["up"]) @ p["down"]))(params)
+    return jax.tree.map(lambda p, g: p - 0.5 * g, params, grads), loss
+
+
+def arguments(rows=16):
+    rng = np.random.default_rng(0)
+    up, down, x = (rng.normal(size=shape).astype("f4") for shape in ((8, 32), (32, 8), (rows, 8)))
+    return {"up": up, "down": down}, x
+
+
+def make_plan(**options):
+    options = {"in_specs": (ap.Rules({"up": P(None, "mp")}), None), "donate_argnums": 0} | options
+    return ap.plan(step, *arguments(), mesh=MESH, hardware=FREE_LINKS, **options)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    make_plan().save(tmp_path / "plan.json")
+    return tmp_path / "plan.json"
+
+
+def assert_runs(plan):
+    for found, wanted in zip(*map(jax.tree.leaves, (plan(*arguments()), step(*arguments()))), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_a_plan_comes_back_whole_with_no_search(saved, monkeypatch):
+    original = make_plan()
+    monkeypatch.setattr(Solver, "__init__", None)
+    loaded = ap.Plan.load(saved, step, *arguments())
+    assert (loaded.cost, loaded.in_specs, loaded.hardware) == (original.cost, original.in_specs, original.hardware)
+    assert loaded.explain() == original.explain()
+    assert loaded.lower().as_text() == original.lower().as_text()
+    loaded.save(saved.with_suffix(".again"))
+    assert saved.with_suffix(".again").read_text() == saved.read_text()
+    assert_runs(loaded)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_fixture_of_version_1_opens():
+    loaded = ap.Plan.load(FIXTURE, step, *arguments())
+    assert loaded.mesh == MESH
+    for spec, entry in zip(jax.tree.leaves(loaded.in_specs), json.loads(FIXTURE.read_text())["arguments"], strict=True):
+        assert spec == ap.DistSpec(MESH, [tuple(axes) or -1 for axes in entry["dims"]])
+    assert_runs(loaded)
+
+
+def test_recomputation_completion_and_static_arguments_are_saved_too(tmp_path):
+    path = tmp_path / "plan.json"
+    tight = deep.plan_for(deep.step, memory_limit=0.5 * deep.plan_for(deep.step).cost.cautious_peak_bytes)
+    tight.save(path)
+    assert ap.Plan.load(path, deep.step, *deep.arguments()).recomputed == tight.recomputed != ()
+
+    def power(x, n):
+        return x**n
+
+    x = np.ones((8, 4), "f4")
+    moved = ap.complete(power, x, 2, mesh=MESH, in_specs=P("dp"), out_specs=P(None, "mp"), static_argnums=1)
+    moved.save(path)
+    assert ap.Plan.load(path, power, x, 2).diff(moved) == ""
+    with pytest.raises(ap.PlanError, match="another function"):
+        ap.Plan.load(path, power, x, 3)
+
+
+def test_other_shapes_are_refused_by_name(saved):
+    with pytest.raises(ap.PlanError, match=r"x was f32\[16,8\] and is f32\[32,8\]"):
+        ap.Plan.load(saved, step, *arguments(rows=32))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda p, x: step(p, jnp.abs(x)), lambda p, x: step(p, x)[1], lambda p, x: (p, x.sum())]
+)
+def test_another_function_is_refused(saved, change):
+    with pytest.raises(ap.PlanError, match="another function"):
+        ap.Plan.load(saved, change, *arguments())
+
+
+def test_under_other_versions_a_function_that_traces_differently_keeps_its_specs(saved, monkeypatch):
+    monkeypatch.setattr(saving, "_versions", lambda: {"autopar": "9.0", "jax": "9.0"})
+    with pytest.warns(UserWarning, match="planned again"):
+        loaded = ap.Plan.load(saved, lambda params, x: step(params, x * 1), *arguments())
+    assert loaded.in_specs == make_plan().in_specs
+    assert_runs(loaded)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "cut short"),
+        (lambda text: "[1, 2]", "not a plan"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*upgrade"),
+        (lambda text: text.replace('"choices": [', '"choices": [0, '), "changed or damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused(saved, damage, cause):
+    saved.write_text(damage(saved.read_text()))
+    with pytest.raises(ap.PlanError, match=cause):
+        ap.Plan.load(saved, step, *arguments())
+
+
+def test_a_reformatted_file_still_opens(saved):
+    saved.write_text(json.dumps(json.loads(saved.read_text()), indent=4, sort_keys=True), encoding="utf-8-sig")
+    assert ap.Plan.load(saved, step, *arguments()).diff(make_plan()) == ""
+
+
+def test_missing_files_and_folders_are_named(tmp_path):
+    with pytest.raises(ap.PlanError, match="absent"):
+        ap.Plan.load(tmp_path / "absent.json", step, *arguments())
+    with pytest.raises(ap.PlanError, match="absent"):
+        make_plan().save(tmp_path / "absent" / "plan.json")
+
+
+def test_diff_shows_the_specs_and_figures_that_changed():
+    text = make_plan(memory_limit=math.inf).diff(make_plan(in_specs=(P(), P())))
+    assert "params/up" in text
+    assert "[-, mp]" in text
+    assert "modelled time" in text
+    assert "mesh" not in text
+
+
+SAVE = """
+from benchmarks.workloads import WORKLOADS
+from tests.workloads import plan_workload
+work = WORKLOADS["gpt2"]["real"](layers=2)
+plan_workload(work, mesh=8, hardware="h100", memory_limit="3.2GB").save({!r})
+"""
+
+
+def test_the_plan_is_the_same_under_any_hash_seed(tmp_path):
+    for seed in ("1", "2"):
+        run_python(SAVE.format(str(tmp_path / seed)), PYTHONHASHSEED=seed)
+    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+    assert json.loads((tmp_path / "1").read_text())["recomputed"]
