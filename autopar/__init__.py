@@ -1,5 +1,6 @@
 """Automatic SPMD planning for JAX: write a step for one device, and run it on a mesh."""
 
+from autopar import optim
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError, PlanError, SpecError
 from autopar.graph.rules.custom import register_rule
@@ -21,6 +22,7 @@ __all__ = [
     "Rules",
     "SpecError",
     "complete",
+    "optim",
     "parallelize",
     "plan",
     "register_rule",

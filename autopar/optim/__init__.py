@@ -1,0 +1,3 @@
+"""Optax transformations and helpers for hybrid-parallel training."""
+
+__all__: list[str] = []
