@@ -7,10 +7,13 @@ from autopar.graph.rules.custom import register_rule
 from autopar.graph.spec_trees import Rules
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.process_mesh import ProcessMesh
+from autopar.optim.reductions import all_reduce
+from autopar.optim.replicas import broadcast_parameters
 from autopar.planning.decorator import parallelize
 from autopar.planning.entry import complete, plan
 from autopar.planning.plans import Plan
 from autopar.runtime.placement import shard_tensor
+from autopar.runtime.processes import initialize
 
 __all__ = [
     "AutoparError",
@@ -21,7 +24,10 @@ __all__ = [
     "ProcessMesh",
     "Rules",
     "SpecError",
+    "all_reduce",
+    "broadcast_parameters",
     "complete",
+    "initialize",
     "optim",
     "parallelize",
     "plan",

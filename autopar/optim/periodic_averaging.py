@@ -1,0 +1,153 @@
+"""Local SGD: ranks train on their own, and average their parameters now and then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from autopar.errors import SpecError
+from autopar.optim.axes import bound_axes
+from autopar.optim.buckets import BUCKET_BYTES, check_count, replica_axes
+from autopar.optim.gradient_sync import bucketed_mean, own_gradients
+from autopar.optim.rank_state import pack, unpack
+from autopar.optim.reductions import all_reduce, widened
+from autopar.optim.varying import Axes, axis_names, bound_names, per_rank, rank_count, vary
+
+MAX_ADAPTIVE_PERIOD = 16
+
+
+class LocalSGDState(NamedTuple):
+    """What all ranks share."""
+
+    step: jax.Array
+    period: jax.Array
+    since_average: jax.Array
+    first_learning_rate: jax.Array
+
+
+class RankState(NamedTuple):
+    """What each rank has of its own. The first loss stays local until an averaging step has a use for it."""
+
+    inner_opt_state: Any
+    first_loss: jax.Array
+
+
+def local_sgd(
+    optimizer: optax.GradientTransformation,
+    axes: Axes,
+    *,
+    every: int,
+    warmup_steps: int = 0,
+    adaptive: bool = False,
+    learning_rate: Callable[[jax.Array], Any] | None = None,
+    specs: Any = None,
+    bucket_bytes: int = BUCKET_BYTES,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `optimizer` on each rank's own gradients, and averages the parameters every `every` steps.
+
+    On such a step, the updates lead every rank to the mean of the new parameters. The other steps communicate nothing.
+    The state is a pair: what ranks share, with `.step`, `.period` and `.since_average`; and each rank's own optimizer
+    state, which is never averaged. If no other axis splits a parameter, its specs are `(P(), P(axes))`.
+
+        optimizer = local_sgd(optax.sgd(0.1), "dp", every=4, warmup_steps=100)
+        updates, state = optimizer.update(grads, state, params)
+
+    Args:
+        optimizer: Any optax transformation.
+        axes: As for `sync_gradients`, like `specs`, `bucket_bytes` and the gradients that `update` takes.
+        every: The period after the warm-up.
+        warmup_steps: This many first steps each end with an average.
+        adaptive: At each average after the warm-up, set the period to
+            `clamp(ceil(sqrt(every * (lr0 * loss) / (lr * loss0))), 1, 16)`. `update` then needs `loss=`, this rank's
+            own, and the ranks' mean is used. `lr0` and `loss0` are from the first step with a positive learning rate.
+        learning_rate: The optimizer's schedule, for the adaptive form. None means a constant rate.
+    """
+    names = axis_names(axes)
+    check_count("every", every, 1)
+    check_count("warmup_steps", warmup_steps, 0)
+    check_count("bucket_bytes", bucket_bytes, 0)
+    if learning_rate is not None and not (adaptive and callable(learning_rate)):
+        raise SpecError("learning_rate takes a schedule, and only with adaptive=True; leave it out for a constant rate")
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> tuple[LocalSGDState, RankState]:
+        counters = (jnp.asarray(value, jnp.int32) for value in (0, every, 0))
+        shared = LocalSGDState._make([*counters, jnp.zeros((), jnp.float32)])
+        return shared, pack(RankState(inner.init(params), jnp.zeros((), jnp.float32)), names)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, tuple[LocalSGDState, RankState]]:
+        if params is None:
+            raise SpecError("local_sgd averages parameters, so it needs them: call update(grads, state, params)")
+        grads, params = own_gradients(grads, bound_names(names)), per_rank(params, names)
+        over = replica_axes(params, names, specs)
+        shared, (inner_state, first_loss) = state[0], unpack(state[1], names)
+        updates, inner_state = inner.update(_scale_split_leaves(grads, names, over), inner_state, params, **extra)
+        # In half precision, a parameter plus its distance to the mean can land well off the mean.
+        updates = jax.tree.map(lambda leaf: widened(vary(leaf, names)), updates)
+        first_rate = shared.first_learning_rate
+        if adaptive:
+            loss = _scalar_loss(extra.get("loss"))
+            rate = jnp.asarray(learning_rate(shared.step) if learning_rate else 1, jnp.float32)
+            # A schedule that starts at zero would otherwise hold the period at 1 for good.
+            first_loss = jnp.where(first_rate > 0, first_loss, loss)
+            first_rate = jnp.where(first_rate > 0, first_rate, rate)
+        warming = shared.step < warmup_steps
+
+        def average() -> tuple[Any, jax.Array]:
+            period = shared.period
+            if adaptive:
+                adapted = _adapted_period(every, period, jnp.stack([first_loss, loss]), first_rate, rate, names)
+                period = jnp.where(warming, period, adapted)
+            return _updates_to_mean(params, updates, over, bucket_bytes), period
+
+        due = warming | (shared.since_average + 1 >= shared.period)
+        final, period = lax.cond(due, average, lambda: (updates, shared.period))
+        since_average = jnp.where(due, 0, shared.since_average + 1)
+        shared = LocalSGDState(optax.safe_increment(shared.step), period, since_average, first_rate)
+        return final, (shared, pack(RankState(inner_state, first_loss), names))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _scale_split_leaves(grads: Any, axes: tuple[str, ...], over: list[tuple[str, ...]]) -> Any:
+    """A leaf that one of `axes` splits holds the sum of those ranks' gradients, and should hold their mean."""
+    leaves, structure = jax.tree.flatten(grads)
+    counts = [rank_count(axes) // rank_count(along) for along in over]
+    return structure.unflatten(leaf / count if count > 1 else leaf for leaf, count in zip(leaves, counts, strict=True))
+
+
+def _updates_to_mean(params: Any, updates: Any, over: list[tuple[str, ...]], bucket_bytes: int) -> Any:
+    olds, (steps, structure) = [widened(leaf) for leaf in jax.tree.leaves(params)], jax.tree.flatten(updates)
+    means = bucketed_mean([old + step for old, step in zip(olds, steps, strict=True)], over, bucket_bytes)
+    return structure.unflatten(
+        (mean - old).astype(step.dtype) if along else step
+        for mean, old, step, along in zip(means, olds, steps, over, strict=True)
+    )
+
+
+def _scalar_loss(loss: Any) -> jax.Array:
+    if loss is None or jnp.ndim(loss):
+        found = "none" if loss is None else f"shape {jnp.shape(loss)}"
+        raise SpecError(f"adaptive local_sgd needs a scalar loss, and got {found}: call update(..., loss=loss)")
+    return jnp.asarray(loss, jnp.float32)
+
+
+def _adapted_period(
+    first_period: int,
+    period: jax.Array,
+    losses: jax.Array,
+    first_rate: jax.Array,
+    rate: jax.Array,
+    axes: tuple[str, ...],
+) -> jax.Array:
+    # Over every axis, because devices that disagreed on the period would wait for each other for ever.
+    everywhere = tuple(dict.fromkeys([*axes, *bound_axes()]))
+    first_loss, loss = all_reduce(losses, everywhere, op="mean")
+    wanted = jnp.ceil(jnp.sqrt(first_period * (first_rate / rate) * (loss / first_loss)))
+    usable = jnp.isfinite(loss) & jnp.isfinite(first_loss) & ~jnp.isnan(wanted)
+    return jnp.where(usable, jnp.clip(wanted, 1, MAX_ADAPTIVE_PERIOD).astype(jnp.int32), period)

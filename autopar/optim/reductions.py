@@ -1,0 +1,138 @@
+"""One all-reduce for every kind of reduction and every dtype."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.errors import SpecError, listing
+from autopar.optim.axes import leaf_paths
+from autopar.optim.varying import Axes, bound_names, rank_count, vary
+
+
+def all_reduce(tree: Any, axes: Axes, *, op: Literal["sum", "mean", "max", "min", "product"] = "sum") -> Any:
+    """Reduces each leaf, element by element, over the ranks along `axes` of a `shard_map` or `pmap`.
+
+        metrics = all_reduce({"loss": loss, "accuracy": accuracy}, "dp", op="mean")
+
+    Args:
+        tree: Arrays or Python numbers. Every rank counts, even if all hold the same value.
+        axes: A mesh axis name, or several.
+        op: Floats narrower than 32 bits are reduced in float32 and rounded once. A NaN on any rank survives "max" and
+            "min". The "mean" of integers is rounded down. For booleans, "sum" and "max" are *any*, "product" and "min"
+            are *all*, and "mean" is an error.
+
+    Returns:
+        The same shapes and dtypes, typed as invariant along `axes`.
+    """
+    if not isinstance(op, str) or op not in _REDUCERS:
+        raise SpecError(f"op must be one of {', '.join(map(repr, _REDUCERS))}, not {op!r}")
+    names = bound_names(axes)
+    problems = [
+        f"{path} is {getattr(leaf, 'dtype', type(leaf).__name__)}"
+        for path, leaf in zip(leaf_paths(tree), jax.tree.leaves(tree), strict=True)
+        if not _supports(op, leaf)
+    ]
+    if problems:
+        raise SpecError(listing(f"all_reduce has no {op} for some leaves; cast them or leave them out", problems))
+
+    def reduce(leaf: Any) -> jax.Array:
+        x = vary(leaf, names)
+        if not names:
+            return x
+        reducer = _REDUCERS[_ON_BOOLEANS[op] if x.dtype == bool else op]
+        return reducer(x, names).astype(x.dtype)
+
+    return jax.tree.map(reduce, tree)
+
+
+def _supports(op: str, leaf: Any) -> bool:
+    try:
+        dtype = jax.typeof(leaf).dtype
+    except TypeError:
+        return False
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return op not in ("max", "min")
+    return op in _ON_BOOLEANS if dtype == bool else jnp.issubdtype(dtype, jnp.number)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in at least 32 bits."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+
+
+def divided_sum(x: jax.Array, add: Callable[[jax.Array], jax.Array], count: int, upcast: bool = True) -> jax.Array:
+    """`add(x) / count` for floats, where `add` sums over at most `count` ranks. Narrow floats cannot overflow."""
+    if x.dtype.itemsize >= 4:
+        return add(x) / count
+    # float32 has no more range than bfloat16, so widening is not enough. A power of two divides exactly.
+    headroom = 1 << (count - 1).bit_length()
+    shrunk = widened(x) / headroom
+    total = add(shrunk if upcast else shrunk.astype(x.dtype))
+    return (widened(total) / (count / headroom)).astype(x.dtype)
+
+
+def _sum(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    return lax.psum(widened(x), axes)
+
+
+def _mean(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    count = rank_count(axes)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return divided_sum(x, lambda part: lax.psum(part, axes), count)
+    # The mean fits the dtype even where the sum does not.
+    quotients, remainders = lax.psum(jnp.stack(jnp.divmod(widened(x), count)), axes)
+    return quotients + remainders // count
+
+
+def _product(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    # JAX has no such collective. An axis at a time, fewer copies are held at once.
+    x = widened(x)
+    for name in axes:
+        x = jnp.prod(lax.all_gather(x, name, to="invarying"), axis=0, dtype=x.dtype)
+    return x
+
+
+def _extreme(x: jax.Array, axes: tuple[str, ...], largest: bool) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _float_extreme(widened(x), axes, largest)
+    return (lax.pmax if largest else lax.pmin)(widened(x), axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _float_extreme(x: jax.Array, axes: tuple[str, ...], largest: bool) -> jax.Array:
+    """Backends may drop a NaN from `pmax`, so this compares integers that sort as the floats do, with NaN winning."""
+    limits = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
+
+    def flip_negatives(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ limits.max, bits)
+
+    keys = flip_negatives(lax.bitcast_convert_type(x, limits.dtype))
+    # Both limits are themselves the keys of NaNs.
+    keys = jnp.where(jnp.isnan(x), limits.max if largest else limits.min, keys)
+    return lax.bitcast_convert_type(flip_negatives(_extreme(keys, axes, largest)), x.dtype)
+
+
+@_float_extreme.defjvp
+def _float_extreme_jvp(axes: tuple[str, ...], largest: bool, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    """Ranks that tie share the derivative, as in `jnp.max`. The bit casts alone would make it zero in silence."""
+    result = _float_extreme(primals[0], axes, largest)
+    wins = (primals[0] == result).astype(result.dtype)
+    return result, lax.psum(tangents[0] * wins, axes) / lax.psum(wins, axes)
+
+
+_REDUCERS: dict[str, Callable[[jax.Array, tuple[str, ...]], jax.Array]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "max": functools.partial(_extreme, largest=True),
+    "min": functools.partial(_extreme, largest=False),
+    "product": _product,
+}
+_ON_BOOLEANS = {"sum": "max", "max": "max", "min": "min", "product": "min"}
