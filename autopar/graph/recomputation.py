@@ -94,7 +94,9 @@ def _cuts(forward: Sequence[Op], saved: set[Value], last_read: Mapping[Value, in
             change[first + 1] += share
             change[last + 1] -= share
         crossing = list(accumulate(change))
-        cuts = _cheapest_cuts(crossing, before, before[-1] / count)
+        # One op that exceeds the budget must not force cuts on both sides of itself, where much would cross.
+        budget = before[-1] // count
+        cuts = _cheapest_cuts(crossing, [0, *accumulate(min(weight, budget // 2) for weight in weights)], budget)
         largest = max(before[stop] - before[start] for start, stop in pairwise(cuts))
         options.append((sum(crossing[cut] for cut in cuts), largest, cuts))
     # Finer segments let the planner recompute no more than it must, so take the finest that is cheap or nearly best.

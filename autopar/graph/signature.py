@@ -88,7 +88,7 @@ class Signature:
         problems = []
         for i, (name, planned, given) in enumerate(zip(self.names, self.args, args, strict=False)):
             if i not in self.static:
-                problems += _non_arrays(given, name) or _tree_differences(planned, given, name)
+                problems += tree_differences(planned, given, name)
             elif not same_static(planned, given):
                 problems.append(f"{name} is static, and was planned as {planned!r} but is {given!r}")
         return problems
@@ -118,7 +118,9 @@ def _non_arrays(tree: Any, root: str) -> list[str]:
     return problems
 
 
-def _tree_differences(planned: Any, given: Any, root: str) -> list[str]:
+def tree_differences(planned: Any, given: Any, root: str) -> list[str]:
+    if problems := _non_arrays(given, root):
+        return problems
     old, new = (
         {path: describe_array(leaf.shape, leaf.dtype) for path, leaf in leaves_with_paths(tree, root)}
         for tree in (planned, jax.tree.map(abstract, given))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from autopar.cost.hardware import Hardware
 from autopar.cost.outcome import Outcome, RunnerUp
@@ -23,6 +24,7 @@ from autopar.report.difference import difference
 from autopar.report.recomputed import Recomputation, recomputed_segments
 from autopar.report.verification import Verification, compare
 from autopar.runtime.executable import Executable
+from autopar.runtime.feeding import Feeder
 from autopar.units import in_bytes, in_seconds
 
 
@@ -106,6 +108,24 @@ class Plan:
     def init(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Runs `fn(*args)` straight into shards. It returns the plan's first argument, or a tuple of leading ones."""
         return self._executable.init(fn, args)
+
+    def local_rows(self, *, argnum: int | None = None, batch_axis: int = 0) -> np.ndarray:
+        """The rows of the global batch that this process must load for `feed`, in ascending order.
+
+        Args:
+            argnum: The argument that is the batch. By default the one whose role is input.
+            batch_axis: The dimension that counts examples.
+        """
+        return Feeder(self._executable, argnum, batch_axis).rows
+
+    def feed(
+        self, batches: Iterable[Any], *, prefetch: int = 2, argnum: int | None = None, batch_axis: int = 0
+    ) -> Iterator[Any]:
+        """Turns this process's batches, which hold its `local_rows`, into global arrays placed as planned.
+
+        A thread loads and uploads up to `prefetch` batches ahead. Leaves with no batch dimension are given whole.
+        """
+        return Feeder(self._executable, argnum, batch_axis).feed(batches, prefetch)
 
     def lower(self, devices: Sequence[Any] | None = None) -> jax.stages.Lowered:
         """Lowers the step without any data. Rank r is `devices[r]`; they may be of a compile-only topology."""

@@ -20,6 +20,7 @@ from autopar.mesh.dist_spec import partition_spec
 from autopar.program.steps import Buffer, Program
 from autopar.runtime.lowering import Evaluator
 from autopar.runtime.placement import place, private_copy
+from autopar.runtime.processes import check_agreement
 
 # XLA:CPU drops barriers before it merges common work, which would undo recomputation and repeated gathers.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
@@ -39,6 +40,13 @@ class Executable:
         self._donated = [i for i, (number, _, _) in enumerate(self.signature.leaves) if number in trace.donated]
         self._compiled: Callable[..., Any] | None = None
         self._constants: list[Any] = []
+        self._agreed = False
+
+    def agree(self) -> None:
+        """Compares plans with the other processes, once, before anything else that they must do together."""
+        if not self._agreed:
+            check_agreement(self.program, self.jax_mesh)
+            self._agreed = True
 
     def _sharding(self, buffer: Buffer) -> NamedSharding:
         return NamedSharding(self.jax_mesh, partition_spec(buffer.layout.dims, self.program.mesh.dim_names))
@@ -83,6 +91,7 @@ class Executable:
             and (result := self.try_call(leaves)) is not NOT_RUN
         ):
             return result
+        self.agree()
         leaves = self._checked_leaves(args)
         if is_tracing():
             with use_abstract_mesh(AbstractMesh((), ())):
@@ -146,11 +155,13 @@ class Executable:
         return leaves
 
     def shard(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        self.agree()
         leaves = self._place(self._checked_leaves(args))
         trees = iter(structure_of(self.signature.dynamic_part(args)).unflatten(leaves))
         return tuple(arg if i in self.signature.static else next(trees) for i, arg in enumerate(args))
 
     def init(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+        self.agree()
         leaves, structure = jax.tree.leaves(args), structure_of(args)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
 

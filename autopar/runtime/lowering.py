@@ -53,10 +53,11 @@ class Evaluator:
         return read(routine.outputs)
 
     def _must_wait(self, step: Step) -> bool:
-        """XLA:CPU starts every gather as early as it can, and so would hold all the weights whole at once."""
-        if not isinstance(step, Reshard) or not self._on_cpu or step.inputs[0].value.constant is not None:
+        """XLA:CPU starts each step as early as it can, and so would hold all gathered weights and masks at once."""
+        is_draw = isinstance(step, Compute) and step.op.name == "random_bits"
+        if not self._on_cpu or not (is_draw or isinstance(step, Reshard)) or step.inputs[0].value.constant is not None:
             return False
-        before, after = (buffer.nbytes(self.mesh.shape) for buffer in (*step.inputs, *step.outputs))
+        before, after = (side[0].nbytes(self.mesh.shape) for side in (step.inputs, step.outputs))
         return after - before >= _WORTH_A_BARRIER
 
     def _step(self, step: Step, inputs: list[Any]) -> Sequence[Any]:

@@ -49,14 +49,19 @@ def shard_tensor(x: Any, mesh: MeshLike, spec: DistSpec | PartitionSpec | NamedS
 
 
 def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
-    """Moves the leaves that are not yet in place. Across processes, a NumPy leaf is the global value."""
+    """Moves the leaves that are not yet in place. Across processes, a leaf that one process holds is the global value."""
 
     def one(leaf: Any, sharding: NamedSharding) -> jax.Array:
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.sharding == sharding:
             return leaf
-        if isinstance(leaf, np.ndarray) and not sharding.is_fully_addressable:
-            return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
-        return jax.device_put(leaf, sharding)
+        is_local = not isinstance(leaf, jax.Array) or (not is_tracing() and leaf.is_fully_addressable)
+        if sharding.is_fully_addressable or not is_local:
+            return jax.device_put(leaf, sharding)
+        dtype = jax.typeof(leaf).dtype
+        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(one(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
+        data = np.asarray(leaf, dtype)
+        return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, dtype)
 
     return [one(leaf, sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
 

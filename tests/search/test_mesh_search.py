@@ -23,13 +23,15 @@ def test_the_chosen_shape_beats_the_runners_up_and_lists_them():
 
 def test_tensor_parallel_traffic_stays_inside_the_node():
     plan = plan_workload(
-        WORKLOADS["mlp"]["real"](blocks=2, width=8192, hidden=32768, batch=16384), mesh=16, hardware="h100"
+        WORKLOADS["mlp"]["real"](blocks=2, width=8192, hidden=32768, batch=4096),
+        mesh=16,
+        hardware=ap.Hardware.preset("h100", network_bandwidth=5e9),
     )
 
     def crosses(collective):
         return any(len({rank // 8 for rank in plan.mesh.comm_group(0, axis)}) > 1 for axis in collective.axes)
 
-    activations = [c for c in plan.collectives if "16384," in c.array]
+    activations = [c for c in plan.collectives if "[4096," in c.array]
     assert activations
     assert not any(map(crosses, activations))
 

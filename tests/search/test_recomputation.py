@@ -30,9 +30,9 @@ def step(weights, key, x):
 
 def accumulating_step(weights, key, x):
     def add(total, part):
-        return jax.tree.map(jnp.add, total, jax.grad(loss)(weights, part, key)), None
+        return jax.tree.map(jnp.add, total, jax.grad(loss)(weights, *part)), None
 
-    return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), x.reshape(2, -1, 16))[0]
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), (x.reshape(2, -1, 16), jax.random.split(key)))[0]
 
 
 def arguments():

@@ -1,0 +1,99 @@
+"""Making the replicas of an array agree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from autopar.errors import SpecError
+from autopar.optim.axes import bound_axes, split_axes
+
+
+def broadcast_parameters(tree: Any, *, specs: Any = None) -> Any:
+    """Gives every replica the bits of the first, and leaves split dimensions alone. Every process must call it.
+
+    An array on a mesh takes its blocks from coordinate 0 of each axis that does not split it. A NumPy array, a scalar
+    or an array on one device takes the value that process 0 has.
+
+    Args:
+        tree: The parameters, or any other tree of arrays.
+        specs: Inside `shard_map` or `pmap`, where it is required: a tree prefix that says which axes split each leaf.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    if bound := bound_axes():
+        if specs is None:
+            raise SpecError("inside shard_map or pmap, replicas that differ look like blocks; pass specs=, such as P()")
+        splits = split_axes(tree, specs)
+        copies = [tuple(axis for axis in bound if axis not in split) for split in splits]
+        return jax.tree.unflatten(structure, map(_from_first, leaves, copies))
+    if specs is not None:
+        raise SpecError(
+            "specs= is for use inside shard_map or pmap; here each array's own sharding says how it is split"
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise SpecError("under jit, replicas are assumed equal; call broadcast_parameters outside it, or in shard_map")
+    by_mesh: dict[Any, list[int]] = defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
+            by_mesh[leaf.sharding.mesh].append(i)
+        elif isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+            raise SpecError(f"broadcast_parameters needs a NamedSharding, not {leaf.sharding}; use jax.device_put")
+        elif jax.process_count() > 1:
+            leaves[i] = _from_process_zero(leaf)
+    for mesh, members in by_mesh.items():
+        for i, leaf in zip(members, _on_mesh([leaves[i] for i in members], mesh), strict=True):
+            leaves[i] = leaf
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _on_mesh(leaves: list[jax.Array], mesh: Any) -> list[jax.Array]:
+    shardings: list[Any] = [leaf.sharding for leaf in leaves]
+    specs = [sharding.spec for sharding in shardings]
+    body = jax.shard_map(
+        lambda blocks: broadcast_parameters(blocks, specs=specs),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=specs,
+        check_vma=False,
+    )
+    with jax.set_mesh(None):
+        return jax.jit(body, out_shardings=shardings)(leaves)
+
+
+def _from_first(block: Any, axes: tuple[str, ...]) -> Any:
+    """Sums integers, because a sum of floats would lose the sign of zero and the payload of a NaN."""
+    block = jnp.asarray(block)
+    if not axes or not block.size:
+        return block
+    if jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_from_first(jax.random.key_data(block), axes), impl=jax.random.key_impl(block))
+    if jnp.issubdtype(block.dtype, jnp.complexfloating):
+        return lax.complex(_from_first(block.real, axes), _from_first(block.imag, axes))
+    is_float = jnp.issubdtype(block.dtype, jnp.floating)
+    bits = lax.bitcast_convert_type(block, f"uint{jnp.finfo(block.dtype).bits}") if is_float else block
+    wide = bits if bits.dtype.itemsize >= 4 else bits.astype(jnp.int32)
+    first = lax.psum(jnp.where(lax.axis_index(axes) == 0, wide, jnp.zeros((), wide.dtype)), axes).astype(bits.dtype)
+    return lax.bitcast_convert_type(first, block.dtype) if is_float else first
+
+
+def _from_process_zero(leaf: Any) -> Any:
+    from jax.experimental import multihost_utils  # only jobs of several processes pay for importing it
+
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_from_process_zero(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+    array = np.asarray(leaf)
+    if not array.size:
+        return leaf
+    # As bytes, so that 64-bit values survive without x64.
+    with jax.set_mesh(None):
+        raw = multihost_utils.broadcast_one_to_all(np.frombuffer(array.tobytes(), np.uint8))
+    first = np.array(raw, np.uint8).view(array.dtype).reshape(array.shape)
+    if isinstance(leaf, jax.Array):
+        return jax.device_put(first, leaf.sharding if leaf.committed else None)
+    return first if isinstance(leaf, np.ndarray) else first[()] if isinstance(leaf, np.generic) else first.item()

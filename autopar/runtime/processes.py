@@ -1,0 +1,114 @@
+"""Joining the other processes of a job, and making sure that they all run the same plan."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopar.errors import AutoparError, PlanError, listing
+from autopar.graph.fingerprints import digest, exact_fingerprint
+from autopar.mesh.process_mesh import is_int
+from autopar.program.steps import Program, Reshard
+
+_SIZE_VARIABLES = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+_CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "MEGASCALE_COORDINATOR_ADDRESS", "JOB_COMPLETION_INDEX")
+_first_call: dict[str, Any] | None = None
+
+
+def initialize(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    **options: Any,
+) -> None:
+    """Joins a job of several processes. Call it in each, before anything that touches devices.
+
+    The arguments are those of `jax.distributed.initialize`, and under Slurm, Open MPI, a Kubernetes job or on Cloud TPU
+    they are found for you. In a single process this does nothing. So does a second call with the same arguments.
+
+    Raises:
+        AutoparError: The arguments are wrong or differ from the first call's, or JAX has already started.
+    """
+    global _first_call
+    named = {"coordinator_address": coordinator_address, "num_processes": num_processes, "process_id": process_id}
+    given = {name: value for name, value in (named | options).items() if value is not None}
+    _check(given)
+    if _first_call is not None:
+        if given != _first_call:
+            raise AutoparError(f"initialize was called with {_first_call}, and cannot be called again with {given}")
+        return
+    if jax.distributed.is_initialized():
+        now = {"num_processes": jax.process_count(), "process_id": jax.process_index()}
+        if any(given.get(name, value) != value for name, value in now.items()):
+            raise AutoparError(f"jax.distributed is already running with {now}, so it cannot start with {given}")
+    elif num_processes != 1 and (given or _is_in_cluster()):
+        try:
+            jax.distributed.initialize(**given)
+        except (RuntimeError, ValueError) as error:
+            raise AutoparError(
+                f"cannot join the other processes: {error} Call autopar.initialize first thing, with "
+                "coordinator_address, num_processes and process_id if they cannot be detected."
+            ) from error
+    _first_call = given
+
+
+def _check(given: dict[str, Any]) -> None:
+    known = inspect.signature(jax.distributed.initialize).parameters
+    if unknown := [name for name in given if name not in known]:
+        raise AutoparError(f"initialize has no option {unknown[0]!r}; it has {', '.join(known)}")
+    count, index = given.get("num_processes"), given.get("process_id", 0)
+    if count is not None and not (is_int(count) and count > 0):
+        raise AutoparError(f"num_processes must be a positive integer, not {count!r}")
+    if not is_int(index) or index < 0 or (count is not None and index >= count):
+        raise AutoparError(f"process_id must be an integer from 0 to num_processes - 1, not {index!r} of {count}")
+
+
+def _is_in_cluster() -> bool:
+    """Looks only at this machine, so that a lone process never waits on the network."""
+    if any(os.environ.get(name) for name in _CLUSTER_VARIABLES):
+        return True
+    if any(os.environ.get(name, "1") not in ("", "1") for name in _SIZE_VARIABLES):
+        return True
+    has_chips = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+    return has_chips and importlib.util.find_spec("libtpu") is not None
+
+
+def check_agreement(program: Program, jax_mesh: Mesh) -> None:
+    """Raises in every process if their programs differ, where running them would hang or give wrong numbers."""
+    leaders = {device.process_index: device for device in sorted(jax_mesh.devices.flat, key=lambda d: -d.id)}
+    if len(leaders) == 1 or jax.process_index() not in leaders:
+        return
+    parts = {
+        "the mesh": digest([program.mesh.shape, [device.id for device in jax_mesh.devices.flat]]),
+        "the function, its shapes or what is recomputed": exact_fingerprint(program.graph),
+        "the specs or donation (is the hardware, memory limit or a pin different?)": digest(_decisions(program)),
+    }
+    mine = np.frombuffer(bytes.fromhex("".join(parts.values())), np.uint8).reshape(1, len(parts), -1)
+    processes = sorted(leaders)
+    mesh = Mesh(np.array([leaders[process] for process in processes]), ("process",))
+    with jax.set_mesh(None), jax.ensure_compile_time_eval():
+        spread = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("process")), mine)
+        everyone = np.asarray(jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread))
+    problems = []
+    for name, prints in zip(parts, everyone.swapaxes(0, 1), strict=True):
+        if others := [process for process, own in zip(processes, prints, strict=True) if (own != prints[0]).any()]:
+            problems.append(f"processes {others} differ from process {processes[0]} in {name}")
+    if problems:
+        raise PlanError(
+            listing("the processes have different plans; plan alike in each, or load one saved plan", problems)
+        )
+
+
+def _decisions(program: Program) -> Iterator[object]:
+    yield [argument.donated for argument in program.graph.arguments]
+    yield [buffer.layout for buffer in program.main.inputs]
+    for step, _ in program.main.walk():
+        yield step.route if isinstance(step, Reshard) else [buffer.layout for buffer in step.outputs]
