@@ -89,7 +89,7 @@ def _update_if(due: jax.Array, apply: Callable[[], tuple[Any, Any]], state: Any)
 
     # Both branches must agree on dtypes and on what varies, which only a trace can tell.
     jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)()
-    types = jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
+    types = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
     def skip() -> tuple[Any, Any]:
         zeros = jax.tree.map(lambda aval: jnp.zeros(aval.shape, aval.dtype), types[0])

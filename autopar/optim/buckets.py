@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec
 from autopar.errors import SpecError
 from autopar.optim.axes import split_axes, varying_axes
 
-BUCKET_BYTES = 32 * 2**20
+# Fusing copies a leaf twice, which pays only for small ones. XLA merges the larger collectives by itself.
+BUCKET_BYTES = 2**20
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -25,7 +26,7 @@ def check_count(name: str, value: Any, least: int) -> None:
 def replica_axes(tree: Any, axes: tuple[str, ...], specs: Any) -> list[tuple[str, ...]]:
     """Per leaf, those of `axes` that do not split it.
 
-    None means that none does, since types cannot tell: a rank's own gradient varies along an axis just as a split one does.
+    A spec of None splits nothing. Types cannot tell: a rank's own gradient varies just as a split one does.
     """
     if specs is None:
         return [axes] * len(jax.tree.leaves(tree))

@@ -50,13 +50,13 @@ def sync_gradients(
     leaves, structure = jax.tree.flatten(own_gradients(grads, names))
     over, count = replica_axes(grads, names, specs), rank_count(names)
     if not scatter:
-        return structure.unflatten(bucketed_mean(leaves, over, bucket_bytes, count=count, upcast=upcast))
+        return jax.tree.unflatten(structure, bucketed_mean(leaves, over, bucket_bytes, count=count, upcast=upcast))
 
     def reduce_scatter(bucket: jax.Array, along: tuple[str, ...]) -> jax.Array:
         return divided_sum(bucket, lambda x: lax.psum_scatter(x, along) if along else x[0], count, upcast)
 
     rows = [as_rows(leaf, along) for leaf, along in zip(leaves, over, strict=True)]
-    return structure.unflatten(map_buckets(reduce_scatter, rows, over, bucket_bytes))
+    return jax.tree.unflatten(structure, map_buckets(reduce_scatter, rows, over, bucket_bytes))
 
 
 def bucketed_mean(

@@ -118,16 +118,19 @@ def _scale_split_leaves(grads: Any, axes: tuple[str, ...], over: list[tuple[str,
     """A leaf that one of `axes` splits holds the sum of those ranks' gradients, and should hold their mean."""
     leaves, structure = jax.tree.flatten(grads)
     counts = [rank_count(axes) // rank_count(along) for along in over]
-    return structure.unflatten(leaf / count if count > 1 else leaf for leaf, count in zip(leaves, counts, strict=True))
+    return jax.tree.unflatten(
+        structure, [x / count if count > 1 else x for x, count in zip(leaves, counts, strict=True)]
+    )
 
 
 def _updates_to_mean(params: Any, updates: Any, over: list[tuple[str, ...]], bucket_bytes: int) -> Any:
     olds, (steps, structure) = [widened(leaf) for leaf in jax.tree.leaves(params)], jax.tree.flatten(updates)
     means = bucketed_mean([old + step for old, step in zip(olds, steps, strict=True)], over, bucket_bytes)
-    return structure.unflatten(
+    moves = [
         (mean - old).astype(step.dtype) if along else step
         for mean, old, step, along in zip(means, olds, steps, over, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, moves)
 
 
 def _scalar_loss(loss: Any) -> jax.Array:

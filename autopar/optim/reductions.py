@@ -58,7 +58,7 @@ def _supports(op: str, leaf: Any) -> bool:
         return False
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return op not in ("max", "min")
-    return op in _ON_BOOLEANS if dtype == bool else jnp.issubdtype(dtype, jnp.number)
+    return op in _ON_BOOLEANS if dtype == jnp.bool_ else jnp.issubdtype(dtype, jnp.number)
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ def slice_parameters(params: Any, axes: Axes, *, specs: Any = None) -> Any:
         as_rows(vary(leaf, over), over)[lax.axis_index(over) if over else 0]
         for leaf, over in zip(leaves, replica_axes(params, bound_names(axes), specs), strict=True)
     ]
-    return structure.unflatten(slices)
+    return jax.tree.unflatten(structure, slices)
 
 
 def gather_parameters(
@@ -60,8 +60,9 @@ def gather_parameters(
     check_count("bucket_bytes", bucket_bytes, 0)
     names = bound_names(axes)
     leaves, structure = jax.tree.flatten(slices)
-    if jax.tree.structure(like) != structure:
-        raise SpecError(f"like must have the structure of slices, {structure}, not {jax.tree.structure(like)}")
+    expected: Any = jax.tree.structure(like)
+    if expected != structure:
+        raise SpecError(f"like must have the structure of slices, {structure}, not {expected}")
     wholes, over = [jax.typeof(leaf) for leaf in jax.tree.leaves(like)], replica_axes(like, names, specs)
     problems = [
         f"{path} has shape {jnp.shape(leaf)}, but {whole.shape} over {along} gives {wanted}"
@@ -76,4 +77,6 @@ def gather_parameters(
 
     leaves = [vary(leaf, along) for leaf, along in zip(leaves, over, strict=True)]
     rows = map_buckets(gather, leaves, over, bucket_bytes // rank_count(names))
-    return structure.unflatten(x.ravel()[: y.size].reshape(y.shape) for x, y in zip(rows, wholes, strict=True))
+    return jax.tree.unflatten(
+        structure, [x.ravel()[: y.size].reshape(y.shape) for x, y in zip(rows, wholes, strict=True)]
+    )
