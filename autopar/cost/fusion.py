@@ -55,6 +55,10 @@ class Fusion:
         narrow = self._on_cpu and value.dtype is not None and value.dtype.itemsize < 4
         return 4 // value.dtype.itemsize if narrow and jnp.issubdtype(value.dtype, jnp.floating) else 1
 
+    def works_in_place(self, op: Op) -> bool:
+        """Whether a result can take over the memory of an operand of its size. XLA:CPU often misses that chance."""
+        return self._work(op) is Work.LOOKUP or (self._work(op) is Work.MAP and not self._on_cpu)
+
     def scratch_copies(self, op: Op) -> tuple[int, int]:
         """How many passing copies XLA:CPU makes of the op's first operand, and of its result."""
         if self._on_cpu and op.name == "random_bits":

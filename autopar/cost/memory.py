@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from autopar.cost.fusion import Fusion
 from autopar.graph.ir import OpKind
-from autopar.graph.rules.base import Work
 from autopar.mesh.layout import Shape
 from autopar.program.steps import Barrier, Buffer, Compute, Control, Program, Reshard, Routine, Step, block_bytes
 
@@ -106,7 +105,7 @@ class _Liveness:
         if isinstance(step, Control) and step.op.kind is not OpKind.COND:
             start = step.op.params.get("test_consts", 0) + step.op.params["consts"]
             return step.inputs[start:][: step.op.params.get("carried")]
-        if isinstance(step, Compute) and step.op.rule and step.op.rule.work in (Work.MAP, Work.LOOKUP):
+        if isinstance(step, Compute) and self.fusion.works_in_place(step.op):
             result = step.outputs[0].value
             if result in self.fusion.stored:
                 return [buffer for buffer in step.inputs if buffer.value.nbytes == result.nbytes][:1]

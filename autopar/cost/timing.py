@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from autopar.cost.fusion import Fusion
 from autopar.cost.hardware import Hardware, achieved_flops, achieved_memory_bandwidth
 from autopar.cost.network import Network
+from autopar.cost.tiling import padding_factor
 from autopar.graph.ir import Op, Value
 from autopar.mesh.layout import Axes, Layout, ways
 from autopar.mesh.process_mesh import ProcessMesh
@@ -33,6 +34,8 @@ class Timing:
         arrays = zip(self.fusion.traffic(op), (*op.inputs, *op.outputs), layouts, strict=True)
         moved = sum(times * block_bytes(value, layout, self._mesh_shape) for times, value, layout in arrays if times)
         flops = op.rule.flops / ways(work_axes, self._mesh_shape)
+        if flops:
+            flops *= padding_factor(op.rule, layouts, work_axes, self._mesh_shape, self.hardware.platform)
         return max(flops / achieved_flops(self.hardware), moved / achieved_memory_bandwidth(self.hardware))
 
     def feed_seconds(self, value: Value, layout: Layout) -> float:

@@ -49,7 +49,7 @@ def shard_tensor(x: Any, mesh: MeshLike, spec: DistSpec | PartitionSpec | NamedS
 
 
 def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
-    """Moves the leaves that are not yet in place. Across processes, a leaf that one process holds is the global value."""
+    """Moves the leaves that are not yet in place. Across processes, a local leaf is the global value."""
 
     def one(leaf: Any, sharding: NamedSharding) -> jax.Array:
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.sharding == sharding:

@@ -39,7 +39,7 @@ def initialize(
     """
     global _first_call
     named = {"coordinator_address": coordinator_address, "num_processes": num_processes, "process_id": process_id}
-    given = {name: value for name, value in (named | options).items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in (named | options).items() if value is not None}
     _check(given)
     if _first_call is not None:
         if given != _first_call:

@@ -30,6 +30,7 @@ def trade_time_for_memory(search: ShardingSearch, fastest: Point, limit: float) 
     else:
         return seen
     low, high = over.byte_price or under.byte_price / 100, under.byte_price
+    repeats = 0
     for _ in range(_NARROWINGS):
         slower = under.outcome.seconds - over.outcome.seconds
         if slower <= _CLOSE_ENOUGH * under.outcome.seconds:
@@ -38,10 +39,15 @@ def trade_time_for_memory(search: ShardingSearch, fastest: Point, limit: float) 
         tie = slower / (over.outcome.peak_bytes - under.outcome.peak_bytes)
         byte_price = tie if 1.1 * low < tie < high / 1.1 else math.sqrt(low * high)
         seen.append(point := search.move(min(over, under, key=lambda p: _worth(p, byte_price)), byte_price))
+        is_new = point.outcome.peak_bytes not in (over.outcome.peak_bytes, under.outcome.peak_bytes)
         if point.outcome.peak_bytes > limit:
-            over, low = point, low if search.watch(point.outcome) else byte_price
+            is_new |= (watched := search.watch(point.outcome))
+            over, low = point, low if watched else byte_price
         else:
             under, high = min(point, under, key=lambda p: p.outcome.seconds), byte_price
+        repeats = 0 if is_new else repeats + 1
+        if repeats == 2 or (repeats and byte_price == tie):
+            break
     return seen
 
 

@@ -26,7 +26,7 @@ from autopar.search.shortfall import does_not_fit
 _LEAST_WEIGHT = 0.05  # even fully overlapped communication must cost something, or the search would waste it
 _RECOMPUTATION_ROUNDS = 3
 _MESHES_FITTED = 3  # the rest are ranked by their quick estimates
-_WORTH_A_SEARCH = 1.03  # if meeting the limit costs this much time, search afresh at that price of memory
+_WORTH_A_SEARCH = 1.02  # if meeting the limit costs this much time, search afresh at that price of memory
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ def _collector_paused() -> Iterator[None]:
 def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Outcome:
     """The fastest plan found that fits. With several meshes, the graph may pin nothing to their axes."""
     check_names(graph, goal.never_recompute)
-    planner = _Planner(graph, goal)
+    planner = _Planner(graph, goal, is_hasty=len(meshes) > 1)
     weight = max(1 - goal.hardware.overlap, _LEAST_WEIGHT)
     searches = [planner.search(mesh, {}, weight) for mesh in meshes]
-    starts = [_Candidate(s, s.solve() if len(meshes) == 1 else s.sketch(), {}) for s in searches]
+    starts = [_Candidate(s, planner.first_plan(s), {}) for s in searches]
     starts.sort(key=lambda start: start.point.outcome.seconds)
     fitted: list[_Candidate] = []
     for start in starts[:_MESHES_FITTED]:
@@ -91,8 +91,9 @@ class _Candidate(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, graph: Graph, goal: Goal) -> None:
+    def __init__(self, graph: Graph, goal: Goal, is_hasty: bool) -> None:
         self.graph, self.goal = graph, goal
+        self.first_plan = ShardingSearch.sketch if is_hasty else ShardingSearch.solve
         self._unchanged = Sites(graph), Fusion(graph, goal.hardware.platform)
 
     @cached_property
@@ -119,7 +120,9 @@ class _Planner:
     def refine(self, candidate: _Candidate) -> _Candidate:
         """Searches from every start at the candidate's price of memory, where another kind of plan may be better."""
         search, point, recomputed = candidate
-        return min(candidate, *self._trade(search, search.solve(point.byte_price, point), recomputed), key=self.rank)
+        fresh = candidate._replace(point=search.solve(point.byte_price, point))
+        promising = fresh.point.outcome.seconds * _WORTH_A_SEARCH < self.seconds(candidate)
+        return min(candidate, fresh, *(self._trade(*fresh) if promising else ()), key=self.rank)
 
     def _trade(self, search: ShardingSearch, start: Point, recomputed: Choices) -> list[_Candidate]:
         points = trade_time_for_memory(search, start, self.goal.memory_limit)
@@ -145,11 +148,18 @@ class _Planner:
             choices, extra, freed = offers.covering(
                 needed if rounds_left or self.seconds(best) < math.inf else math.inf
             )
-            if not choices or choices in tried or base.seconds + extra >= min(to_beat, self.seconds(best)):
+            rival = min(to_beat, self.seconds(best))
+            # Recomputation that falls far short needs much of the sharding that a rival already makes do with.
+            if (
+                not choices
+                or choices in tried
+                or base.seconds + extra >= rival
+                or (rival < math.inf and freed < needed / 2)
+            ):
                 break
             tried.append(choices)
             again = self.search(timing.mesh, choices, timing.communication_weight)
-            seen = self._trade(again, again.solve(), choices)
+            seen = self._trade(again, self.first_plan(again), choices)
             best = min(best, *seen, key=self.rank)
             like_base = min((c.point.outcome for c in seen), key=lambda o: abs(o.seconds - base.seconds - extra))
             if like_base.peak_bytes <= limit:

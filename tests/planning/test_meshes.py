@@ -98,7 +98,7 @@ def test_a_mesh_larger_than_the_devices_plans_but_does_not_run():
     [
         (dict(mesh=0), "at least one device"),
         (dict(mesh={"dp": 8}), "from_shape"),
-        (dict(mesh=True), "True.*integer"),
+        (dict(mesh=True), "whole number.*True"),
         (dict(in_specs=P("dp")), "mesh="),
         (dict(mesh=4, in_specs=ap.DistSpec(GRID, [0, -1])), "pins are on"),
     ],
