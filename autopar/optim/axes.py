@@ -35,6 +35,7 @@ def leaf_paths(tree: Any) -> list[str]:
 
 def per_leaf(prefix: Any, tree: Any, name: str) -> list[Any]:
     """The entry of the tree prefix `prefix` for each leaf of `tree`. None is an entry too."""
+    structure: Any
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         subtrees = structure.flatten_up_to(tree)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from autopar.errors import SpecError
 from autopar.optim.floats import accumulator, exponent_of, power_of_two
@@ -70,7 +71,7 @@ def clip_by_global_norm(
             for group in groups:
                 for i, leaf in zip(group, _scale([leaves[i] for i in group], norm, limit), strict=True):
                     leaves[i] = leaf
-        return structure.unflatten(leaves), ClipState(norm.astype(state.norm.dtype))
+        return jax.tree.unflatten(structure, leaves), ClipState(norm.astype(state.norm.dtype))
 
     return optax.GradientTransformation(init, update)
 
@@ -99,6 +100,6 @@ def _scale(leaves: Sequence[jax.Array], norm: jax.Array, limit: jax.Array) -> li
             wide = np.promote_types(accumulator([leaf, norm]), leaf.dtype if jnp.iscomplexobj(leaf) else np.float32)
             product = leaf.astype(wide) * first.astype(wide) * second.astype(wide)
             # Multiplying by 1 instead would flush subnormals.
-            return jnp.where(within, leaf, product.astype(leaf.dtype))
+            return lax.select(within, leaf, product.astype(leaf.dtype))
 
         return [scale(leaf) for leaf in leaves]

@@ -29,7 +29,8 @@ def sum_of_squares(x: jax.Array) -> jax.Array:
     weights = np.ldexp(1.0, _FRACTION_BITS + _BITS * np.arange(count)).astype(x.dtype)
     # Only the square rounds, so it does not matter which of these operations the compiler fuses.
     shifted = jnp.floor(lax.square(x)[None] * weights.reshape((count,) + (1,) * x.ndim))
-    digits = (shifted - jnp.floor(shifted * (1 / _BASE)) * _BASE).astype(np.uint32)
+    # A cast from float to a signed integer is the cheaper one on CPUs.
+    digits = (shifted - jnp.floor(shifted * (1 / _BASE)) * _BASE).astype(np.int32).astype(np.uint32)
     return total(digits, count + _SPARE_DIGITS)
 
 
@@ -67,7 +68,7 @@ def to_float(number: jax.Array, dtype: np.dtype) -> jax.Array:
 def _short_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Dimensions that can be summed at once. The longest that fit come first, so that little is left."""
     axes, terms = [], 1
-    for axis in sorted(range(1, len(shape)), key=lambda axis: -shape[axis]):
+    for axis in sorted(range(1, len(shape)), key=lambda axis: (shape[axis], axis), reverse=True):
         if terms * shape[axis] <= MOST_TERMS:
             axes.append(axis)
             terms *= shape[axis]
