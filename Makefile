@@ -29,6 +29,8 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.clipping
+	$(BIN)/python -m benchmarks.gradient_sync
 
 benchmark-tpu: $(INSTALLED)-tpu
 	$(OFFLINE) $(TPU_VENV)/bin/python -m benchmarks.tpu

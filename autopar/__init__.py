@@ -1,8 +1,8 @@
 """Automatic SPMD planning for JAX: write a step for one device, and run it on a mesh."""
 
-from autopar import optim
+from autopar import checkpoint, optim
 from autopar.cost.hardware import Hardware
-from autopar.errors import AutoparError, PlanError, SpecError
+from autopar.errors import AutoparError, CheckpointError, PlanError, SpecError
 from autopar.graph.rules.custom import register_rule
 from autopar.graph.spec_trees import Rules
 from autopar.mesh.dist_spec import DistSpec
@@ -17,6 +17,7 @@ from autopar.runtime.processes import initialize
 
 __all__ = [
     "AutoparError",
+    "CheckpointError",
     "DistSpec",
     "Hardware",
     "Plan",
@@ -26,6 +27,7 @@ __all__ = [
     "SpecError",
     "all_reduce",
     "broadcast_parameters",
+    "checkpoint",
     "complete",
     "initialize",
     "optim",

@@ -15,6 +15,10 @@ class PlanError(AutoparError, ValueError):
     """A function cannot be planned as asked, or a plan cannot run on what it was given."""
 
 
+class CheckpointError(AutoparError, ValueError):
+    """A checkpoint cannot be written, is damaged, or does not hold what is asked of it."""
+
+
 def listing(summary: str, problems: Sequence[str]) -> str:
     """One message for all `problems`, so that the user can mend them in one go."""
     if len(problems) == 1:

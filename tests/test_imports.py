@@ -21,7 +21,7 @@ ALLOWED = {
     "report": UP_TO_COST,
     "planning": PLANNER,
     "optim": {"errors", "mesh"},
-    "checkpoint": {"errors", "mesh"},
+    "checkpoint": {"errors", "units", "mesh"},
     "__init__": LIBRARY,
     "models": {"errors"},
     "cli": {*LIBRARY, "__init__", "models"},

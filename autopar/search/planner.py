@@ -119,7 +119,7 @@ class _Planner:
 
     def refine(self, candidate: _Candidate) -> _Candidate:
         """Searches from every start at the candidate's price of memory, where another kind of plan may be better."""
-        search, point, recomputed = candidate
+        search, point, _ = candidate
         fresh = candidate._replace(point=search.solve(point.byte_price, point))
         promising = fresh.point.outcome.seconds * _WORTH_A_SEARCH < self.seconds(candidate)
         return min(candidate, fresh, *(self._trade(*fresh) if promising else ()), key=self.rank)

@@ -1,0 +1,3 @@
+"""Saving any pytree from any mesh, and loading it onto any other."""
+
+__all__: list[str] = []
