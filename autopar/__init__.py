@@ -14,6 +14,7 @@ from autopar.planning.entry import complete, plan
 from autopar.planning.plans import Plan
 from autopar.runtime.placement import shard_tensor
 from autopar.runtime.processes import initialize
+from autopar.runtime.resharding import reshard
 
 __all__ = [
     "AutoparError",
@@ -34,5 +35,6 @@ __all__ = [
     "parallelize",
     "plan",
     "register_rule",
+    "reshard",
     "shard_tensor",
 ]

@@ -1,3 +1,16 @@
 """Saving any pytree from any mesh, and loading it onto any other."""
 
-__all__: list[str] = []
+from autopar.checkpoint.blocks import merge
+from autopar.checkpoint.blocks import slice_array as slice
+from autopar.checkpoint.fused import fuse_gate_up, fuse_qkv, split_gate_up, split_qkv
+from autopar.checkpoint.fusing import Fused
+
+__all__ = [
+    "Fused",
+    "fuse_gate_up",
+    "fuse_qkv",
+    "merge",
+    "slice",
+    "split_gate_up",
+    "split_qkv",
+]

@@ -19,6 +19,8 @@ from autopar.graph.rules.base import Call, Rule, Work, identity
 from autopar.mesh.pins import Pin, resolve_pin
 from autopar.mesh.process_mesh import ProcessMesh
 
+# The name of an identity that routes an array under a plain `jit`. In a plan, the pin that follows it is enough.
+LEFT_TO_THE_PLANNER = "autopar_route"
 _PINS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
 
@@ -91,6 +93,8 @@ class _Importer:
 
     def _equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
+        if name == "jit" and params["name"] == LEFT_TO_THE_PLANNER:
+            return inputs
         if (inner := expansion(eqn)) is not None:
             if name == "remat2" and params["differentiated"] and params["prevent_cse"] is not False:
                 # Without the barrier XLA would merge the recomputation with the forward pass.

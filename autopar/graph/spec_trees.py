@@ -55,13 +55,13 @@ def specs_per_leaf(
 ) -> tuple[list[Any], list[Any]]:
     """Spreads tree prefixes of specs over the leaves of the named arguments, and of the result. None is a free leaf."""
     problems: list[str] = []
-    specs = _spread_over_arguments(in_specs, arguments, problems), _spread(out_specs, result, "result", problems)
+    specs = _spread_over_arguments(in_specs, arguments, problems), spread_prefix(out_specs, result, "result", problems)
     if problems:
         raise SpecError(listing("bad specs", problems))
     return specs
 
 
-def _spread(prefix: Any, tree: Any, root: str, problems: list[str]) -> list[Any]:
+def spread_prefix(prefix: Any, tree: Any, root: str, problems: list[str]) -> list[Any]:
     structure: Any
     entries, structure = jax.tree.flatten_with_path(prefix, is_leaf=is_spec)
     try:
@@ -91,4 +91,4 @@ def _spread_over_arguments(in_specs: Any, arguments: Mapping[str, Any], problems
         )
         return []
     pairs = zip(in_specs, arguments.items(), strict=True)
-    return [spec for prefix, (name, tree) in pairs for spec in _spread(prefix, tree, name, problems)]
+    return [spec for prefix, (name, tree) in pairs for spec in spread_prefix(prefix, tree, name, problems)]

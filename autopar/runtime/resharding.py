@@ -1,0 +1,180 @@
+"""Moves live arrays to other specs and meshes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopar.errors import SpecError, listing
+from autopar.graph.context import enclosing_mesh, is_tracing
+from autopar.graph.signature import leaves_with_paths, structure_of
+from autopar.graph.spec_trees import spread_prefix
+from autopar.mesh.dist_spec import DistSpec, layout_of, partition_spec
+from autopar.mesh.layout import Layout, Shape
+from autopar.mesh.least_peak import least_peak_route
+from autopar.mesh.pins import resolve_pin
+from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh, as_process_mesh
+from autopar.runtime.moves import follow_route
+from autopar.runtime.placement import place, private_copy, shard_tensor
+from autopar.runtime.traced_moves import move_under_jit
+from autopar.runtime.transfers import transfer
+
+_MOVABLE: Any = (jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+def reshard(tree: Any, specs: Any, *, donate: bool = False) -> Any:
+    """Moves arrays to other specs or meshes, bit for bit, by the routes that need the least memory.
+
+    Args:
+        tree: Arrays, on any devices or on the host.
+        specs: A tree prefix of `DistSpec`, `NamedSharding` or `Rules`, such as another plan's `in_specs[0]`. A
+            `PartitionSpec` refers to the mesh that its array is on, and None leaves a subtree where it is.
+        donate: Delete each array as soon as it has moved, so that the tree is never held twice. No effect under `jit`.
+
+    Raises:
+        SpecError: Before anything has moved, if any spec does not fit.
+    """
+    named = leaves_with_paths(tree)
+    targets, problems = [], list[str]()
+    for (path, leaf), spec in zip(named, spread_prefix(specs, tree, "the tree", problems), strict=False):
+        try:
+            targets.append(None if spec is None else _target(leaf, spec))
+        except SpecError as error:
+            problems.append(f"{path or 'the array'}: {error}")
+    if problems:
+        raise SpecError(listing("cannot reshard", problems))
+    pairs = [(leaf, target) for (_, leaf), target in zip(named, targets, strict=True)]
+    if is_tracing():
+        return structure_of(tree).unflatten(leaf if to is None else _traced(leaf, to) for leaf, to in pairs)
+    uses, results, staying = Counter(id(leaf) for leaf, _ in pairs), [], set()
+    with jax.set_mesh(None):
+        for leaf, target in pairs:
+            results.append(leaf if target is None else _move(leaf, target))
+            uses[id(leaf)] -= 1
+            if results[-1] is leaf:
+                staying.add(id(leaf))
+            if donate and isinstance(leaf, jax.Array) and not uses[id(leaf)] and id(leaf) not in staying:
+                leaf.delete()
+    return structure_of(tree).unflatten(results)
+
+
+def _target(leaf: Any, spec: Any) -> NamedSharding:
+    if not isinstance(leaf, _MOVABLE):
+        raise SpecError(f"it is a {type(leaf).__name__}, and no array; give it the spec None")
+    is_live = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    if is_live and leaf.is_deleted():
+        raise SpecError("it was deleted, probably by donation")
+    if isinstance(leaf, np.ndarray | np.generic) and jax.typeof(leaf).dtype != leaf.dtype:
+        raise SpecError(f"JAX would round its {leaf.dtype} values; cast them, or enable x64")
+    mesh: Any
+    if isinstance(spec, DistSpec | NamedSharding):
+        mesh = spec.mesh
+    else:
+        own = leaf.sharding if is_live else jax.typeof(leaf).sharding
+        mesh = own.mesh if isinstance(own, NamedSharding) and not own.mesh.empty else enclosing_mesh()
+        if mesh is None:
+            raise SpecError(f"it is on no mesh, so {spec!r} says too little; give a DistSpec or a NamedSharding")
+    process_mesh = as_process_mesh(mesh)
+    pin = resolve_pin(spec, process_mesh, np.shape(leaf))
+    if None in pin:
+        raise SpecError("P.UNCONSTRAINED does not say where to move it; write None or an axis")
+    if isinstance(spec, NamedSharding) and isinstance(mesh, Mesh):
+        return spec
+    if not isinstance(mesh, Mesh) and not (is_tracing() and (mesh is not process_mesh or _is_absent(process_mesh))):
+        mesh = process_mesh.to_jax()
+    elif mesh is process_mesh:
+        mesh = abstract_mesh(process_mesh)
+    dims = tuple(axes or () for axes in pin)
+    return NamedSharding(
+        mesh, spec if isinstance(spec, PartitionSpec) else partition_spec(dims, process_mesh.dim_names)
+    )
+
+
+def _is_absent(mesh: ProcessMesh) -> bool:
+    return max(mesh.process_ids) >= jax.device_count()
+
+
+def _traced(leaf: Any, target: NamedSharding) -> Any:
+    if jax.typeof(leaf).sharding.mesh.explicit_axes:
+        return shard_tensor(leaf, jax.typeof(leaf).sharding.mesh, target)
+    return lax.with_sharding_constraint(move_under_jit(leaf, target), target)
+
+
+def _move(leaf: Any, target: NamedSharding) -> jax.Array:
+    """Returns `leaf` itself, or an array that shares no memory with it."""
+    if not isinstance(leaf, jax.Array):
+        return place([leaf], [target])[0]
+    if leaf.sharding == target:
+        return leaf
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_move(jax.random.key_data(leaf), target), impl=jax.random.key_impl(leaf))
+    source = leaf.sharding
+    if not leaf.size:
+        return place([np.zeros(leaf.shape, leaf.dtype)], [target])[0]
+    if not isinstance(source, NamedSharding) and leaf.is_fully_addressable and not target.is_fully_addressable:
+        return private_copy(place([leaf], [target])[0])  # each process holds the global value
+    default = target.with_memory_kind(target.mesh.devices.flat[0].default_memory().kind)
+    if target != default:
+        return jax.device_put(_move(leaf, default), target, may_alias=False)
+    if (
+        isinstance(source, NamedSharding)
+        and source.device_set == target.device_set
+        and (fine := _common_refinement(source.mesh.axis_sizes, target.mesh.axis_sizes))
+    ):
+        return _by_route(leaf, source, target, fine)
+    return transfer(leaf, target)
+
+
+def _common_refinement(first: Shape, second: Shape) -> Shape | None:
+    """A mesh shape whose runs of axes make up the axes of both, as (2, 2, 2) does for (2, 4) and (4, 2)."""
+    edges = sorted({1, *accumulate(first, mul), *accumulate(second, mul)})
+    if any(later % earlier for earlier, later in pairwise(edges)):
+        return None
+    return tuple(later // earlier for earlier, later in pairwise(edges)) or (1,)
+
+
+def _refined(sharding: NamedSharding, ndim: int, fine: Shape) -> Layout:
+    coarse, edges = [1, *accumulate(sharding.mesh.axis_sizes, mul)], list(accumulate(fine, mul))
+    parts = [[i for i, edge in enumerate(edges) if low < edge <= high] for low, high in pairwise(coarse)]
+    dims = layout_of(DistSpec.from_sharding(sharding, ndim)).dims
+    return Layout(tuple(tuple(part for axis in axes for part in parts[axis]) for axes in dims))
+
+
+def _by_route(leaf: jax.Array, source: NamedSharding, target: NamedSharding, fine: Shape) -> jax.Array:
+    mesh = Mesh(source.mesh.devices.reshape(fine), tuple(f"axis{i}" for i in range(len(fine))))
+    before, after = (_refined(sharding, leaf.ndim, fine) for sharding in (source, target))
+    moved = _router(mesh, leaf.shape, before, after)(_relabel(leaf, _sharding(mesh, before)))
+    same_order = Mesh(mesh.devices.reshape(target.mesh.axis_sizes), target.mesh.axis_names, target.mesh.axis_types)
+    moved = _relabel(moved, target.update(mesh=same_order))
+    if same_order != target.mesh:
+        moved = jax.device_put(moved, target)  # whole blocks change devices
+    return private_copy(moved) if before == after else moved
+
+
+def _sharding(mesh: Mesh, layout: Layout) -> NamedSharding:
+    return NamedSharding(mesh, partition_spec(layout.dims, mesh.axis_names))
+
+
+def _relabel(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """The same blocks on the same devices, described by another mesh."""
+    blocks = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, blocks, dtype=array.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _router(mesh: Mesh, shape: Shape, before: Layout, after: Layout) -> Callable[[jax.Array], jax.Array]:
+    route = least_peak_route(shape, mesh.axis_sizes, before, after)
+    if not route:
+        return lambda array: array
+    axes = ProcessMesh.from_shape(dict(mesh.shape))
+    specs: dict[str, Any] = {"in_specs": _sharding(mesh, before).spec, "out_specs": _sharding(mesh, after).spec}
+    return jax.jit(jax.shard_map(lambda block: follow_route(block, route, axes), mesh=mesh, check_vma=False, **specs))
