@@ -74,10 +74,12 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
         # There is too little compute to hide it behind, so communication counts in full after all.
         again = planner.search(mesh, {}, 1.0)
         best = min(best, planner.fit(_Candidate(again, again.solve(), {}), planner.seconds(best)), key=planner.rank)
-    winner = replace(best.point.outcome, recomputed=best.recomputed)
-    runners_up = tuple(RunnerUp(other.search.timing.mesh, other.point.outcome.priced.cost) for other in others)
     winner = replace(
-        winner, memory_limit=goal.memory_limit, never_recompute=goal.never_recompute, runners_up=runners_up
+        best.point.outcome,
+        memory_limit=goal.memory_limit,
+        recomputed=best.recomputed,
+        never_recompute=goal.never_recompute,
+        runners_up=tuple(RunnerUp(other.search.timing.mesh, other.point.outcome.priced.cost) for other in others),
     )
     if winner.priced.cost.peak_bytes > goal.memory_limit:
         raise does_not_fit(winner, goal.memory_limit, goal.may_recompute)
@@ -92,6 +94,7 @@ class _Candidate(NamedTuple):
 
 class _Planner:
     def __init__(self, graph: Graph, goal: Goal, is_hasty: bool) -> None:
+        """A hasty planner starts from quick estimates, and leaves the full search to `refine`."""
         self.graph, self.goal = graph, goal
         self.first_plan = ShardingSearch.sketch if is_hasty else ShardingSearch.solve
         self._unchanged = Sites(graph), Fusion(graph, goal.hardware.platform)
