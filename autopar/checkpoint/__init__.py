@@ -4,13 +4,18 @@ from autopar.checkpoint.blocks import merge
 from autopar.checkpoint.blocks import slice_array as slice
 from autopar.checkpoint.fused import fuse_gate_up, fuse_qkv, split_gate_up, split_qkv
 from autopar.checkpoint.fusing import Fused
+from autopar.checkpoint.inspection import inspect, verify
+from autopar.checkpoint.loading import load
 
 __all__ = [
     "Fused",
     "fuse_gate_up",
     "fuse_qkv",
+    "inspect",
+    "load",
     "merge",
     "slice",
     "split_gate_up",
     "split_qkv",
+    "verify",
 ]

@@ -1,0 +1,134 @@
+"""Loading any checkpoint onto any mesh."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.checkpoint.fusing import Fused, FusedSource
+from autopar.checkpoint.opening import open_source
+from autopar.checkpoint.paths import flatten
+from autopar.checkpoint.placing import allocate, block_shape, cast_into, host_bytes, make_leaf
+from autopar.checkpoint.progress import progress
+from autopar.checkpoint.source import Source
+from autopar.checkpoint.targets import Rename, Request, match, renamed, whole
+from autopar.errors import CheckpointError
+from autopar.units import in_bytes
+
+_BATCH_BYTES = 32 << 20
+_BATCH_LEAVES = 64
+_AHEAD_BYTES = 1 << 30  # read but not yet on a device
+_THREADS = 8
+
+
+def load(
+    path: str | os.PathLike[str],
+    target: Any = None,
+    *,
+    partial: bool = False,
+    rename: Rename | None = None,
+    cast: bool = False,
+    fuse: Fused | Sequence[Fused] = (),
+) -> Any:
+    """Reads a checkpoint, in any format that autopar knows, onto any mesh.
+
+    Each process reads only what its own devices need, and does not wait for the others.
+
+    Args:
+        path: A local path, or a URL that fsspec can open.
+        target: A tree of arrays, `ShapeDtypeStruct`s or Python scalars. The result has its structure, and each leaf
+            its kind, dtype and sharding; other leaves, such as functions, are kept. Without a target the result is a
+            flat dict of NumPy arrays, keyed by "/"-joined path, with PRNG keys as their data.
+        partial: Skips stored leaves that the target lacks, and keeps the target's value where none is stored.
+        rename: From stored paths to the target's: a function, or a mapping whose keys are leaves or subtrees.
+            A leaf that is renamed to None is skipped.
+        cast: Converts to the target's dtypes. A value out of their range is still an error.
+        fuse: Weights to fuse or split on the way, by their stored names.
+
+    Raises:
+        CheckpointError: The checkpoint is missing or damaged, or does not fit the target.
+    """
+    with closing(open_source(path)) as opened:
+        source = FusedSource(opened, fuse) if fuse else opened
+        names = renamed(list(source.leaves), rename)
+        if target is None:
+            requests = {name: whole(stored, source.leaves[stored]) for name, stored in names.items()}
+            return dict(zip(requests, _read_all(source, list(requests.values())), strict=True))
+        paths, leaves, treedef = flatten(target)
+        wanted = dict(zip(paths, leaves, strict=True))
+        requests = match(wanted, source.leaves, names, partial=partial, cast=cast, where=os.fspath(path))
+        wanted.update(zip(requests, _read_all(source, list(requests.values())), strict=True))
+        return jax.tree.unflatten(treedef, list(wanted.values()))
+
+
+def _read_all(source: Source, requests: Sequence[Request]) -> list[Any]:
+    """Threads read a bounded way ahead of this one, which alone calls JAX, since its settings are per thread."""
+    leaves: list[Any] = []
+    pending: deque[tuple[list[Request], int, Future[list[list[np.ndarray]]]]] = deque()
+    ahead = 0
+
+    def place_oldest(advance: Callable[[int], None]) -> int:
+        batch, size, future = pending.popleft()
+        made = [make_leaf(request, blocks) for request, blocks in zip(batch, future.result(), strict=True)]
+        for leaf in made:
+            if isinstance(leaf, jax.Array):
+                leaf.block_until_ready()  # until then, an accelerator holds on to the host's copy
+        leaves.extend(made)
+        advance(size)
+        return size
+
+    pool = ThreadPoolExecutor(_THREADS, "autopar-load")
+    try:
+        with progress("Loading", sum(map(host_bytes, requests))) as advance:
+            for batch, size in _batches(requests):
+                while pending and ahead + size > _AHEAD_BYTES:
+                    ahead -= place_oldest(advance)
+                pending.append((batch, size, pool.submit(_read_batch, source, batch)))
+                ahead += size
+            while pending:
+                place_oldest(advance)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return leaves
+
+
+def _batches(requests: Iterable[Request]) -> Iterator[tuple[list[Request], int]]:
+    batch: list[Request] = []
+    total = 0
+    for request in requests:
+        size = host_bytes(request)
+        if batch and (total + size > _BATCH_BYTES or len(batch) == _BATCH_LEAVES):
+            yield batch, total
+            batch, total = [], 0
+        batch.append(request)
+        total += size
+    if batch:
+        yield batch, total
+
+
+def _read_batch(source: Source, batch: Sequence[Request]) -> list[list[np.ndarray]]:
+    try:
+        buffers = allocate(batch)
+    except MemoryError:
+        raise CheckpointError(
+            f"there is no memory for the {in_bytes(sum(map(host_bytes, batch)))} from {batch[0].path} on; "
+            "load fewer leaves, or split them over more hosts"
+        ) from None
+    for request, outs in zip(batch, buffers, strict=True):
+        if not outs or not outs[0].size:
+            continue
+        if request.dtype == request.stored.dtype:
+            source.read(request.path, request.boxes, outs)
+            continue
+        blocks = [np.empty(block_shape(request), request.stored.dtype) for _ in outs]
+        source.read(request.path, request.boxes, blocks)
+        for out in reversed(outs):
+            cast_into(out, blocks.pop(), request.path)
+    return buffers

@@ -1,0 +1,54 @@
+"""Recognises a checkpoint's format."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from autopar.checkpoint.foreign import open_foreign
+from autopar.checkpoint.manifest import MANIFEST
+from autopar.checkpoint.native import NativeSource
+from autopar.checkpoint.source import Source
+from autopar.checkpoint.storage import Folder, PathLike, open_folder, open_parent
+from autopar.errors import CheckpointError
+
+_NAMES_SHOWN = 5
+_DATA_FILE = re.compile(r".*[0-9a-f]{8}.*\.safetensors")
+
+
+def open_source(path: PathLike) -> Source:
+    """The checkpoint at `path`, in autopar's format or another that it reads. The caller closes it."""
+    folder = open_folder(path)
+    if folder.is_file(MANIFEST):
+        return _open_with_manifest(folder)
+    parent, name = open_parent(path)
+    if name == MANIFEST and parent.is_file(name):
+        return NativeSource(parent)
+    names = folder.names()
+    # Before the other formats: one of our data files is a sound safetensors file too, of some blocks of the state.
+    if any(map(_DATA_FILE.fullmatch, names)):
+        raise CheckpointError(
+            f"{folder.locate(MANIFEST)} is missing: the save did not finish, or the file was lost; "
+            "use an earlier checkpoint"
+        )
+    if not names and not parent.is_file(name):
+        fault = "it is an empty folder" if folder.is_local and os.path.isdir(folder.path) else "nothing is there"
+        raise CheckpointError(f"there is no checkpoint at {folder.path}: {fault}")
+    if (source := open_foreign(path)) is not None:
+        return source
+    shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+    holds = f" (it holds {shown}, but no {MANIFEST})" if names else ""
+    raise CheckpointError(
+        f"{folder.path} is in no known format{holds}; give the folder of one autopar checkpoint, "
+        "Hugging Face safetensors, or a Paddle checkpoint"
+    )
+
+
+def _open_with_manifest(folder: Folder) -> Source:
+    try:
+        return NativeSource(folder)
+    except CheckpointError:
+        # Other programs leave a manifest.json beside their weights too.
+        if any(map(_DATA_FILE.fullmatch, folder.names())) or (source := open_foreign(folder.path)) is None:
+            raise
+        return source

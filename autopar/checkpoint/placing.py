@@ -1,0 +1,95 @@
+"""Host buffers for requested blocks, and the leaves that are made of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.checkpoint.targets import Request, bounds
+from autopar.errors import CheckpointError
+from autopar.mesh.layout import Shape
+
+_ALIGNMENT = 64  # what a CPU device needs to take a buffer without a copy
+_SHARED_FROM = 64 << 10  # a smaller leaf is not worth keeping its neighbours' memory alive for
+
+
+def block_shape(request: Request) -> Shape:
+    return tuple(part.stop - part.start for part in request.boxes[0]) if request.boxes else ()
+
+
+def host_bytes(request: Request) -> int:
+    return len(request.boxes) * _stride(request)
+
+
+def _stride(request: Request) -> int:
+    return -(-math.prod(block_shape(request)) * request.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _for_jax(request: Request) -> bool:
+    return isinstance(request.like, jax.Array | jax.ShapeDtypeStruct)
+
+
+def allocate(requests: Sequence[Request]) -> list[list[np.ndarray]]:
+    """A buffer per box. Those for JAX are cut from one allocation, which gets huge pages and so faults far less."""
+    shared = [host_bytes(r) if _for_jax(r) and host_bytes(r) >= _SHARED_FROM else 0 for r in requests]
+    slab, used = _aligned(sum(shared)), 0
+    buffers = []
+    for request, size in zip(requests, shared, strict=True):
+        shape, stride = block_shape(request), _stride(request)
+        if not _for_jax(request) or not stride:
+            buffers.append([np.empty(shape, request.dtype) for _ in request.boxes])
+            continue
+        memory = slab[used : used + size] if size else _aligned(host_bytes(request))
+        buffers.append([np.ndarray(shape, request.dtype, memory.data, i * stride) for i in range(len(request.boxes))])
+        used += size
+    return buffers
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def cast_into(out: np.ndarray, block: np.ndarray, path: str) -> None:
+    """Rounding a float is what a cast is for; wrapping round, overflowing or dropping a fraction is an error."""
+    with np.errstate(all="ignore"):
+        out[...] = block if np.can_cast(block.dtype, out.dtype, "unsafe") else block.astype(np.float32)
+        if jnp.issubdtype(out.dtype, jnp.inexact):
+            lost = ~np.isfinite(out)
+            if lost.any():
+                lost &= np.isfinite(block)
+        else:
+            lost = (out.astype(block.dtype) != block) | ((out < 0) != (block < 0))
+    if lost.any():
+        raise CheckpointError(f"{path} holds {block[lost][0]}, which {out.dtype} cannot; give the target a wider dtype")
+
+
+def make_leaf(request: Request, blocks: Sequence[np.ndarray]) -> Any:
+    like = request.like
+    if like is None or isinstance(like, np.ndarray):
+        return blocks[0]
+    if isinstance(like, np.generic):
+        return blocks[0][()]
+    if not _for_jax(request):
+        return blocks[0].item()
+    array = _on_devices(request, blocks)
+    return array if request.key_impl is None else jax.random.wrap_key_data(array, impl=request.key_impl)
+
+
+def _on_devices(request: Request, blocks: Sequence[np.ndarray]) -> jax.Array:
+    shape, values = request.stored.shape, list[Any](blocks)
+    if not shape and request.like.weak_type:
+        # A Python scalar is the one way to a weak type, without which the user's step would compile again.
+        values = [b.item() if jnp.result_type(type(b.item())) == b.dtype and b == b else b for b in blocks]
+    if request.sharding is None:
+        return jax.device_put(values[0])
+    if values and not isinstance(values[0], np.ndarray) and request.sharding.is_fully_addressable:
+        return jax.device_put(values[0], request.sharding)
+    # Replicas on CPU devices share one buffer. That is safe, as XLA copies a donated buffer that it does not own.
+    by_box = {bounds(box, shape): block for box, block in zip(request.boxes, blocks, strict=True)}
+    return jax.make_array_from_callback(shape, request.sharding, lambda i: by_box[bounds(i, shape)], request.dtype)
