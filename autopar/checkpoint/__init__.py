@@ -6,14 +6,18 @@ from autopar.checkpoint.fused import fuse_gate_up, fuse_qkv, split_gate_up, spli
 from autopar.checkpoint.fusing import Fused
 from autopar.checkpoint.inspection import inspect, verify
 from autopar.checkpoint.loading import load
+from autopar.checkpoint.manager import Manager
+from autopar.checkpoint.saving import save
 
 __all__ = [
     "Fused",
+    "Manager",
     "fuse_gate_up",
     "fuse_qkv",
     "inspect",
     "load",
     "merge",
+    "save",
     "slice",
     "split_gate_up",
     "split_qkv",

@@ -85,6 +85,11 @@ class Folder(ABC):
     def remove_if_empty(self) -> None: ...
 
     @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other saves out, where the file system has locks. A lock dies with its process."""
+        yield
+
+    @contextmanager
     def _trying(self, verb: str, name: str = "") -> Iterator[None]:
         try:
             yield
@@ -205,6 +210,28 @@ class _Local(Folder):
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if os.name != "posix":
+            yield
+            return
+        import fcntl
+
+        with self._trying("open"):
+            descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(f"another save is writing to {self.path}; give each job its own folder") from None
+            except OSError:
+                pass  # many network mounts have no locks
+            yield
+        finally:
+            with suppress(OSError):  # closing is not enough, if a forked child shares the descriptor
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 class _Remote(Folder):

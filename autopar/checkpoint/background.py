@@ -1,0 +1,72 @@
+"""Saves that go on in a thread, and the ways in which their failure reaches the caller."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from autopar.errors import CheckpointError
+
+_unseen: list[SaveHandle] = []  # those whose outcome nobody has been told
+
+
+class SaveHandle:
+    """What `save` returns."""
+
+    def __init__(self) -> None:
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._ended.is_set()
+
+    def wait(self) -> None:
+        """Returns once the checkpoint is whole and durable.
+
+        Raises:
+            CheckpointError: The save failed.
+        """
+        self._ended.wait()
+        with suppress(ValueError):
+            _unseen.remove(self)
+        if self._error is not None:
+            raise self._error
+
+
+def finished() -> SaveHandle:
+    handle = SaveHandle()
+    handle._ended.set()
+    return handle
+
+
+def start(work: Callable[[], None], where: str) -> SaveHandle:
+    handle = SaveHandle()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            handle._error = CheckpointError(f"the background save to {where} failed: {error}")
+            handle._error.__cause__ = error
+        finally:
+            handle._ended.set()
+
+    # Not a daemon, so that the interpreter lets it finish.
+    threading.Thread(target=run, name="autopar-save", daemon=False).start()
+    _unseen.append(handle)
+    return handle
+
+
+def wait_for_all() -> None:
+    """Waits for the background saves, and raises a failure that nobody has seen."""
+    for handle in list(_unseen):
+        handle.wait()
+
+
+atexit.register(wait_for_all)
+if hasattr(os, "register_at_fork"):  # a child has none of the threads, and would wait for ever
+    os.register_at_fork(after_in_child=_unseen.clear)

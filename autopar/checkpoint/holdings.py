@@ -1,0 +1,181 @@
+"""What the leaves of a tree are, and which of their blocks this process writes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+
+from autopar.checkpoint.data_files import Part, slabs
+from autopar.checkpoint.manifest import CHUNK_BYTES, checksum
+from autopar.checkpoint.paths import flatten
+from autopar.checkpoint.source import LeafInfo
+from autopar.checkpoint.tensor_files import DTYPES, as_bytes
+from autopar.errors import CheckpointError, SpecError, listing
+from autopar.mesh.dist_spec import DistSpec
+from autopar.mesh.layout import Shape
+
+_STORABLE = frozenset(DTYPES.values())
+_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class Holding(NamedTuple):
+    path: str
+    leaf: LeafInfo
+    array: jax.Array | np.ndarray
+
+
+def holdings_of(tree: Any) -> list[Holding]:
+    """Every leaf but the functions, which are code and not data. Any other leaf that cannot be stored is an error."""
+    paths, values, _ = flatten(tree)
+    spec_of = functools.cache(_spec)
+    holdings, problems = [], []
+    for path, value in zip(paths, values, strict=True):
+        if _is_code(value):
+            continue
+        try:
+            path.encode()
+            array, marks = _as_array(value)
+            dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+            if dtype not in _STORABLE:
+                raise CheckpointError(f"has the dtype {array.dtype}; convert it to numbers, or put it in `info`")
+            spec = spec_of(array.sharding, array.ndim) if isinstance(array, jax.Array) else None
+            holdings.append(Holding(path, LeafInfo(shape=array.shape, dtype=dtype, spec=spec, **marks), array))
+        except CheckpointError as error:
+            problems.append(f"{path!r} {error}")
+        except UnicodeEncodeError:
+            problems.append(f"{path!r} is not valid Unicode; rename it")
+    if problems:
+        raise CheckpointError(listing("these leaves cannot be saved", problems))
+    return holdings
+
+
+def fingerprint(holding: Holding) -> int:
+    """0 unless this process holds all of the leaf. Then 32 bits, which for a small leaf depend on its value."""
+    if isinstance(holding.array, jax.Array) and not holding.array.is_fully_addressable:
+        return 0
+    if holding.array.nbytes > CHUNK_BYTES:
+        return 1
+    return checksum(as_bytes(np.ascontiguousarray(holding.array))) % 2**32 | 1
+
+
+def parts_to_write(holdings: Sequence[Holding], owners: Sequence[int | None], me: int, *, copy: bool) -> list[Part]:
+    """The blocks that process `me` writes.
+
+    Args:
+        owners: Per leaf, the process that writes all of it; or None, and each block goes to the least loaded of the
+            processes that hold it, which all work out alike.
+        copy: Whether to copy the blocks to the host now, so that the arrays are free to change or to be donated.
+    """
+    loads: dict[int, int] = {}
+    grid = functools.cache(_grid)
+    chosen: list[tuple[Holding, Shape, Shape, Any]] = []
+    for holding, owner in zip(holdings, owners, strict=True):
+        array, origin = holding.array, (0,) * holding.array.ndim
+        if owner not in (None, me):
+            continue
+        if not array.size:
+            if owner is not None or me == 0:
+                chosen.append((holding, origin, array.shape, np.empty(array.shape, holding.leaf.dtype)))
+        elif isinstance(array, np.ndarray):
+            chosen.append((holding, origin, array.shape, array))
+        else:
+            shards = {shard.device: shard.data for shard in array.addressable_shards}
+            for (start, shape), devices in grid(array.sharding, array.shape).items():
+                device = devices[0]
+                if owner is None:
+                    device = min(devices, key=lambda device: loads.get(device.process_index, 0))
+                    size = math.prod(shape) * array.dtype.itemsize
+                    loads[device.process_index] = loads.get(device.process_index, 0) + size
+                if device in shards:
+                    chosen.append((holding, start, shape, shards[device]))
+    blocks = [block for *_, block in chosen]
+    if copy:
+        blocks = _snapshot(blocks)
+    return [
+        Part(holding.path, holding.leaf, start, shape, functools.partial(_pieces, block, holding.leaf.dtype))
+        for (holding, start, shape, _), block in zip(chosen, blocks, strict=True)
+    ]
+
+
+def _is_code(value: Any) -> bool:
+    if isinstance(value, functools.partial):
+        bound = jax.tree.leaves((value.args, value.keywords))
+        return _is_code(value.func) and all(isinstance(x, int | float | str) or _is_code(x) for x in bound)
+    # A callable object with no name of its own may be a model that was never registered as a pytree.
+    return callable(value) and hasattr(value, "__name__")
+
+
+def _as_array(value: Any) -> tuple[Any, dict[str, Any]]:
+    if isinstance(value, jax.core.Tracer):
+        raise CheckpointError("is being traced; save outside jit, grad and vmap")
+    if isinstance(value, jax.Array):
+        if value.is_deleted():
+            raise CheckpointError("was donated or deleted; save the arrays that the step returned")
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return jax.random.key_data(value), {"key_impl": str(jax.random.key_impl(value))}
+        return value, {}
+    if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
+        return np.asarray(value), {}
+    for kind, dtype in _SCALARS.items():
+        if isinstance(value, kind):
+            if isinstance(value, int) and not -(2**63) <= value < 2**64:
+                raise CheckpointError("is an integer of more than 64 bits; put it in `info`")
+            wide = isinstance(value, int) and value >= 2**63
+            return np.array(value, np.uint64 if wide else dtype), {"scalar": kind.__name__}
+    raise CheckpointError(
+        f"is a {type(value).__name__}, not an array or a number; put it in `info`, or replace it with None"
+    )
+
+
+def _spec(sharding: Sharding, ndim: int) -> DistSpec | None:
+    if not isinstance(sharding, NamedSharding):
+        return None
+    if sharding.spec.unreduced:
+        raise CheckpointError("has a sum pending; reduce it first")
+    try:
+        return DistSpec.from_sharding(sharding, ndim)
+    except SpecError:  # such as a mesh with no axes; the blocks say all that loading needs
+        return None
+
+
+def _grid(sharding: Sharding, shape: Shape) -> dict[tuple[Shape, Shape], list[Any]]:
+    """The devices that hold each distinct block, by its start and shape."""
+    holders: dict[tuple[Shape, Shape], list[Any]] = {}
+    for device, box in sorted(sharding.devices_indices_map(shape).items(), key=lambda item: item[0].id):
+        spans = [range(length)[part] for part, length in zip(box, shape, strict=True)]
+        holders.setdefault((tuple(span.start for span in spans), tuple(map(len, spans))), []).append(device)
+    return holders
+
+
+def _detached(block: Any) -> Any:
+    """The same buffer under another array. JAX keeps an array's host copy for as long as the array lives."""
+    if isinstance(block, np.ndarray) or (device := next(iter(block.devices()))).platform == "cpu":
+        return block
+    sharding = SingleDeviceSharding(device, memory_kind=block.sharding.memory_kind)
+    return jax.make_array_from_single_device_arrays(block.shape, sharding, [block])
+
+
+def _snapshot(blocks: list[Any]) -> list[np.ndarray]:
+    detached = [_detached(block) for block in blocks]
+    for old, new in zip(blocks, detached, strict=True):
+        if new is not old:
+            new.copy_to_host_async()
+    # On CPU, asarray gives a view of the very buffer that may be donated next.
+    return [
+        np.array(old, order="C") if new is old else np.asarray(new) for old, new in zip(blocks, detached, strict=True)
+    ]
+
+
+def _pieces(block: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
+    array = np.asarray(_detached(block))
+    if array.flags.c_contiguous and array.dtype == dtype:
+        yield array
+    else:
+        for slab in slabs(array.shape, dtype.itemsize, CHUNK_BYTES):
+            yield np.ascontiguousarray(array[slab], dtype)
