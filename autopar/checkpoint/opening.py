@@ -13,7 +13,7 @@ from autopar.checkpoint.storage import Folder, PathLike, open_folder, open_paren
 from autopar.errors import CheckpointError
 
 _NAMES_SHOWN = 5
-_DATA_FILE = re.compile(r".*[0-9a-f]{8}.*\.safetensors")
+_DATA_FILE = re.compile(r"autopar-[0-9a-f]+-\d+\.safetensors")
 
 
 def open_source(path: PathLike) -> Source:

@@ -92,4 +92,6 @@ def _on_devices(request: Request, blocks: Sequence[np.ndarray]) -> jax.Array:
         return jax.device_put(values[0], request.sharding)
     # Replicas on CPU devices share one buffer. That is safe, as XLA copies a donated buffer that it does not own.
     by_box = {bounds(box, shape): block for box, block in zip(request.boxes, blocks, strict=True)}
-    return jax.make_array_from_callback(shape, request.sharding, lambda i: by_box[bounds(i, shape)], request.dtype)
+    return jax.make_array_from_callback(
+        shape, request.sharding, lambda i: by_box[bounds(i or (), shape)], request.dtype
+    )
