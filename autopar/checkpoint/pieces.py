@@ -130,7 +130,7 @@ _Wanted = Sequence[tuple[Box, np.ndarray]]
 
 
 def _runs(piece: Piece, dtype: np.dtype, wanted: _Wanted) -> Iterator[tuple[int, Box, _Wanted]]:
-    """Each run of the piece that is needed: its offset, its box, and where its parts go. All are in the file's order."""
+    """Each run of the piece that is needed: its offset, its box, and where its parts go, in the file's axis order."""
     held = piece.box
     if piece.fortran_order:
         held, wanted = held[::-1], [(box[::-1], out.T) for box, out in wanted]

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn, final
 
-from autopar.cli import demo
+from autopar.cli import checkpoint, demo
 from autopar.errors import AutoparError
 
 # A subcommand is a module with `add_arguments(parser)` and `run(options) -> int`. Its docstring is its help.
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "checkpoint": checkpoint}
 
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 

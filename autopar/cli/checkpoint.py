@@ -1,0 +1,127 @@
+"""Inspect, verify or convert a checkpoint, with no devices.
+
+A checkpoint is a path or an fsspec URL, in autopar's format, Hugging Face safetensors, or either of Paddle's formats.
+"""
+
+import argparse
+import sys
+from contextlib import closing
+
+from autopar import checkpoint
+from autopar.checkpoint.exporting import DEFAULT_MEMORY_LIMIT
+from autopar.checkpoint.hugging_face import SUFFIX
+from autopar.checkpoint.inspection import Summary
+from autopar.checkpoint.opening import open_source
+from autopar.checkpoint.paddle_export import paddle_info, write_paddle
+from autopar.checkpoint.storage import open_folder, open_parent
+from autopar.checkpoint.writing import write_source
+from autopar.cli.layouts import choose_specs, parse_mesh, parse_rule
+from autopar.errors import CheckpointError
+from autopar.mesh.dist_spec import DistSpec
+from autopar.units import in_bytes, parse_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", dest="action", metavar="ACTION", required=True)
+
+    def action(name: str, text: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=text, description=text)
+
+    action("inspect", "List the format, info and leaves, without reading the data.").add_argument("path")
+    action("verify", "Read every byte, and exit with status 1 if anything is damaged.").add_argument("path")
+    convert = action("convert", "Re-slice for another mesh or, without --mesh, merge; in any of three formats.")
+    convert.add_argument("source")
+    convert.add_argument("destination")
+    convert.add_argument(
+        "--to",
+        choices=["autopar", "safetensors", "paddle"],
+        help=f"the format to write (default: safetensors for a name that ends in {SUFFIX}, or else autopar)",
+    )
+    convert.add_argument(
+        "--mesh", type=parse_mesh, metavar="dp=2,mp=4", help="the new mesh; a leaf keeps those of its axes that it has"
+    )
+    convert.add_argument(
+        "--spec",
+        type=parse_rule,
+        action="append",
+        default=[],
+        metavar="PATTERN=SPEC",
+        help="how to split the leaves whose path has a match, such as 'kernel$=-,mp': per dimension an axis, - for "
+        "none, or dp+mp for several; it may be repeated, and the first match wins",
+    )
+    convert.add_argument(
+        "--max-shard-size", type=_size, metavar="SIZE", help="cut safetensors into files, with an index"
+    )
+    convert.add_argument(
+        "--memory-limit",
+        type=_size,
+        default=DEFAULT_MEMORY_LIMIT,
+        metavar="SIZE",
+        help="for the data in passing (default: %(default)s)",
+    )
+    convert.add_argument("--overwrite", action="store_true", help="allow a destination that is not empty")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.action == "inspect":
+        print(checkpoint.inspect(options.path))
+    elif options.action == "verify":
+        summary = checkpoint.verify(options.path)
+        caveat = "" if summary.format == "autopar" else " (this format has no checksums, so a changed value can pass)"
+        print(f"Whole: {_in_brief(options.path, summary)}{caveat}")
+    else:
+        _convert(options)
+        print(f"Wrote {_in_brief(options.destination, checkpoint.inspect(options.destination))}")
+    return 0
+
+
+def _convert(options: argparse.Namespace) -> None:
+    to = options.to or ("safetensors" if options.destination.endswith(SUFFIX) else "autopar")
+    _check_options(options, to)
+    if to == "safetensors":
+        checkpoint.export_safetensors(
+            options.destination,
+            options.source,
+            max_shard_size=options.max_shard_size,
+            memory_limit=options.memory_limit,
+        )
+        return
+    with closing(open_source(options.source)) as source:
+        specs: dict[str, DistSpec | None] = dict.fromkeys(source.leaves)
+        notes: list[str] = []
+        if options.mesh is not None:
+            chosen, notes = choose_specs(source.leaves, options.mesh, options.spec)
+            specs |= chosen
+        if to == "paddle":
+            info = paddle_info(source.info)
+            if source.info and info != source.info:
+                notes.append("of the info, Paddle's format keeps only integers named epoch, batch and batch_size")
+            write_paddle(options.destination, source, specs, info, options.memory_limit)
+        else:
+            write_source(options.destination, source, specs, source.info, options.memory_limit)
+    for note in notes:
+        print("autopar: note:", note, file=sys.stderr)
+
+
+def _check_options(options: argparse.Namespace, to: str) -> None:
+    if options.spec and options.mesh is None:
+        raise CheckpointError("--spec names the axes of a mesh; add one, such as --mesh dp=2,mp=4")
+    if options.mesh is not None and to == "safetensors":
+        raise CheckpointError("safetensors holds whole tensors; leave out --mesh, or choose another format with --to")
+    if options.max_shard_size is not None and to != "safetensors":
+        raise CheckpointError("--max-shard-size is for --to safetensors")
+    parent, name = open_parent(options.destination)
+    if not options.overwrite and (parent.is_file(name) or open_folder(options.destination).names()):
+        raise CheckpointError(f"{options.destination} exists already; choose another destination, or add --overwrite")
+
+
+def _in_brief(path: str, summary: Summary) -> str:
+    count = len(summary.leaves)
+    return f"{path}: {summary.format}, {count:,} {'leaf' if count == 1 else 'leaves'}, {in_bytes(summary.total_bytes)}"
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
