@@ -86,7 +86,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "h200": _gpu(flops=9.89e14, memory_bytes=141e9, memory_bandwidth=4.8e12, link_bandwidth=4.5e11),
     "b200": _gpu(flops=2.25e15, memory_bytes=180e9, memory_bandwidth=8e12, link_bandwidth=9e11, flops_efficiency=0.78),
     "cpu": dict(
-        flops=5e10, memory_bytes=16e9, memory_bandwidth=1e10, link_bandwidth=5e9, link_latency=2e-5, platform="cpu"
+        flops=5e10, memory_bytes=32e9, memory_bandwidth=1e10, link_bandwidth=5e9, link_latency=2e-5, platform="cpu"
     ),
 }
 
