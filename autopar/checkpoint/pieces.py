@@ -107,7 +107,8 @@ def overlap(first: Box, second: Box) -> Box | None:
 def view_of(array: np.ndarray, held: Box, box: Box) -> np.ndarray:
     """`box`, of an array that holds the box `held`. The Ellipsis keeps a 0-d result a view."""
     inner = (slice(part.start - base.start, part.stop - base.start) for part, base in zip(box, held, strict=True))
-    return array[(*inner, ...)]
+    index: Any = (*inner, ...)
+    return array[index]
 
 
 def slabs(box: Box, most_elements: int, within: Box | None = None) -> Iterator[Box]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, final
 
 import jax
@@ -19,7 +19,8 @@ from autopar.mesh.dist_spec import DistSpec
 @final
 class TreeSource:
     format = "tree"
-    info = None
+    info: Any = None
+    leaves: Mapping[str, LeafInfo]
 
     def __init__(self, tree: Any) -> None:
         paths, values, _ = flatten(tree)

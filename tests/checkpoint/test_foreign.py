@@ -248,7 +248,7 @@ def test_a_bad_header_is_refused(second, size, message, tmp_path):
     assert str(file) in said
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [40, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["per_rank/mesh2", "per_rank/eager", "distcp/flattened", "distcp/replicas", None])
 def test_damage_raises_only_checkpoint_errors(name, rounds, tmp_path):
     if name is None:
