@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -9,6 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import SpecError, listing
 from autopar.mesh.dist_spec import DistSpec
+
+_APART: ContextVar[frozenset[str]] = ContextVar("apart", default=frozenset())
 
 
 def bound_axes() -> tuple[str, ...]:
@@ -20,6 +25,21 @@ def bound_axes() -> tuple[str, ...]:
 def varying_axes(value: Any) -> frozenset[str]:
     """The axes over which JAX thinks that `value` may differ."""
     return jax.typeof(value).manual_axis_type.varying
+
+
+@contextmanager
+def ranks_apart(axes: Iterable[str]) -> Iterator[None]:
+    """Within this, a value that varies along `axes` is each rank's own, not a block of a larger one."""
+    token = _APART.set(_APART.get().union(axes))
+    try:
+        yield
+    finally:
+        _APART.reset(token)
+
+
+def block_axes(value: Any) -> frozenset[str]:
+    """The axes along which, to judge by its type, `value` is a block of a larger array."""
+    return varying_axes(value) - _APART.get()
 
 
 def tracks_varying() -> bool:
@@ -79,7 +99,7 @@ def split_axes(tree: Any, specs: Any = None) -> list[tuple[str, ...]]:
 def _inferred(leaf: Any) -> frozenset[str]:
     if pending := jax.typeof(leaf).manual_axis_type.unreduced:
         raise SpecError(f"it has a sum pending over {sorted(pending)}; finish that with psum first")
-    return varying_axes(leaf)
+    return block_axes(leaf)
 
 
 def _named_by(spec: Any) -> frozenset[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -68,9 +69,10 @@ def clip_by_global_norm(
             limit = jax.device_get(max_norm) if len(groups) > 1 else max_norm
             # JAX would take a Python int as int32, which a large limit overflows.
             limit = float(limit) if isinstance(limit, int) else limit
-            for group in groups:
-                for i, leaf in zip(group, _scale([leaves[i] for i in group], norm, limit), strict=True):
-                    leaves[i] = leaf
+            with jax.set_mesh(None) if len(groups) > 1 else nullcontext():
+                for group in groups:
+                    for i, leaf in zip(group, _scale([leaves[i] for i in group], norm, limit), strict=True):
+                        leaves[i] = leaf
         return jax.tree.unflatten(structure, leaves), ClipState(norm.astype(state.norm.dtype))
 
     return optax.GradientTransformation(init, update)

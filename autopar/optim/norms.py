@@ -14,7 +14,7 @@ from jax import lax
 
 from autopar.errors import SpecError
 from autopar.optim import limbs
-from autopar.optim.axes import bound_axes, split_axes, varying_axes
+from autopar.optim.axes import block_axes, bound_axes, split_axes, varying_axes
 from autopar.optim.floats import accumulator, bits_of, exponent_of, power_of_two, real_parts
 from autopar.optim.selection import Tied, by_mesh, selected, without_copies
 
@@ -70,7 +70,9 @@ def norm_of(tree: Any, counted: Sequence[int], specs: Any, deterministic: bool, 
         return jnp.zeros((), dtype)
     with jax.named_scope("global_norm"):
         if len(groups := by_mesh(leaves)) > 1:
-            return _norm_across_meshes([[leaves[i] for i in group] for group in groups], dtype, deterministic)
+            # An ambient mesh would refuse the leaves of every other.
+            with jax.set_mesh(None):
+                return _norm_across_meshes([[leaves[i] for i in group] for group in groups], dtype, deterministic)
         splits = [splits[i] for i in counted]
         layout = _Layout(dtype, tuple(splits), _stages(leaves, splits, split_norm_comm))
         return (_exact_norm if deterministic else _fast_norm)(leaves, layout)
@@ -78,7 +80,7 @@ def norm_of(tree: Any, counted: Sequence[int], specs: Any, deterministic: bool, 
 
 def _stages(leaves: _Leaves, splits: Sequence[_Axes], one_at_a_time: bool) -> tuple[_Axes, ...]:
     # Axes that a leaf is only marked as varying over are reduced too, or the norm would keep the mark.
-    used = set().union(*splits, *map(varying_axes, leaves))
+    used = set().union(*splits, *map(block_axes, leaves))
     axes = tuple(axis for axis in bound_axes() if axis in used)
     if one_at_a_time or math.prod(map(lax.axis_size, axes)) > limbs.MOST_TERMS:
         return tuple((axis,) for axis in axes)
@@ -138,10 +140,17 @@ def _fast_norm(leaves: _Leaves, layout: _Layout) -> jax.Array:
     return lax.cond((plain < floor) | jnp.isinf(plain), rescaled, lambda: jnp.sqrt(plain))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 @partial(jax.jit, static_argnames="layout")
 def _exact_norm(leaves: _Leaves, layout: _Layout) -> jax.Array:
     peak = _peak(leaves, layout)
     return _root(_exact_squares(leaves, peak, layout), peak, layout.dtype)
+
+
+@_exact_norm.defjvp
+def _exact_norm_jvp(layout: _Layout, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The way through integers alone would make the derivative zero in silence."""
+    return _exact_norm(primals[0], layout), jax.jvp(partial(_fast_norm, layout=layout), primals, tangents)[1]
 
 
 @partial(jax.jit, static_argnames="layout")

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from autopar.errors import SpecError
-from autopar.optim.axes import bound_axes
+from autopar.optim.axes import bound_axes, ranks_apart
 from autopar.optim.buckets import BUCKET_BYTES, check_count, replica_axes
 from autopar.optim.gradient_sync import bucketed_mean, own_gradients
 from autopar.optim.rank_state import pack, unpack
@@ -86,7 +86,9 @@ def local_sgd(
         grads, params = own_gradients(grads, bound_names(names)), per_rank(params, names)
         over = replica_axes(params, names, specs)
         shared, (inner_state, first_loss) = state[0], unpack(state[1], names)
-        updates, inner_state = inner.update(_scale_split_leaves(grads, names, over), inner_state, params, **extra)
+        # A norm inside the optimizer must be of this rank's own gradients.
+        with ranks_apart(set(names).intersection(*over)):
+            updates, inner_state = inner.update(_scale_split_leaves(grads, names, over), inner_state, params, **extra)
         # In half precision, a parameter plus its distance to the mean can land well off the mean.
         updates = jax.tree.map(lambda leaf: widened(vary(leaf, names)), updates)
         first_rate = shared.first_learning_rate

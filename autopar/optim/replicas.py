@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from autopar.errors import SpecError
-from autopar.optim.axes import bound_axes, split_axes
+from autopar.errors import SpecError, listing
+from autopar.optim.axes import bound_axes, leaf_paths, per_leaf, split_axes
 
 
 def broadcast_parameters(tree: Any, *, specs: Any = None) -> Any:
@@ -29,6 +29,9 @@ def broadcast_parameters(tree: Any, *, specs: Any = None) -> Any:
     if bound := bound_axes():
         if specs is None:
             raise SpecError("inside shard_map or pmap, replicas that differ look like blocks; pass specs=, such as P()")
+        given = zip(leaf_paths(tree), per_leaf(specs, tree, "specs"), strict=True)
+        if missing := [f"{path} has the spec None" for path, spec in given if spec is None]:
+            raise SpecError(listing("replicas that differ look like blocks; write P() for a whole leaf", missing))
         splits = split_axes(tree, specs)
         copies = [tuple(axis for axis in bound if axis not in split) for split in splits]
         return jax.tree.unflatten(structure, map(_from_first, leaves, copies))
@@ -44,7 +47,7 @@ def broadcast_parameters(tree: Any, *, specs: Any = None) -> Any:
             by_mesh[leaf.sharding.mesh].append(i)
         elif isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
             raise SpecError(f"broadcast_parameters needs a NamedSharding, not {leaf.sharding}; use jax.device_put")
-        elif jax.process_count() > 1:
+        elif jax.process_count() > 1 and not callable(leaf):  # an Equinox module has its activations among its leaves
             leaves[i] = _from_process_zero(leaf)
     for mesh, members in by_mesh.items():
         for i, leaf in zip(members, _on_mesh([leaves[i] for i in members], mesh), strict=True):

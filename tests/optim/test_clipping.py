@@ -204,3 +204,15 @@ def test_an_overflow_on_one_device_skips_the_step_on_all():
 def test_the_benchmark_runs(capsys):
     report_clipping(leaves=3, sides=[8], rounds=1)
     assert "| 8x8 | default |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_stages_on_sub_meshes_under_an_ambient_mesh(deterministic):
+    whole = ap.ProcessMesh.from_shape({"pp": 2, "dp": 4})
+    stages = zip((1.5, 2.0), whole.split("pp"), strict=True)
+    grads = [ap.shard_tensor(jnp.full(4, value), stage, ["dp"]) for value, stage in stages]
+    clip = clip_by_global_norm(4.0, deterministic=deterministic)
+    with jax.set_mesh(whole.to_jax()):
+        updates, state = clip.update(grads, clip.init(grads))
+    assert float(state.norm) == 5
+    np.testing.assert_allclose(jax.device_get(updates), [[1.2] * 4, [1.6] * 4], rtol=1e-6)

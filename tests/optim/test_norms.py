@@ -189,3 +189,12 @@ def test_bad_options(options, message):
 def test_a_leaf_that_is_no_array():
     with pytest.raises(ap.SpecError, match="name: it is a str"):
         global_norm({"name": "w"})
+
+
+def test_the_deterministic_norm_has_a_gradient():
+    def norm_of(x):
+        return global_norm([x, jnp.zeros(2, int)], deterministic=True)
+
+    split = jax.shard_map(norm_of, mesh=jax.sharding.Mesh(jax.devices()[:2], ("dp",)), in_specs=P("dp"), out_specs=P())
+    for function in (norm_of, split):
+        np.testing.assert_allclose(jax.jit(jax.grad(function))(jnp.array([3.0, 4.0])), [0.6, 0.8], rtol=1e-6)

@@ -102,3 +102,13 @@ def test_bad_input(options, call, message):
 
     with pytest.raises(ap.SpecError, match=message):
         on_ranks(body)(np.ones(4))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("mode", "specs"), [("check_vma", None), ("check_vma", P("mp")), ("unchecked", P("mp"))])
+def test_a_clip_inside_goes_by_the_norm_of_its_own_rank(mode, specs, deterministic):
+    clip = optim.clip_by_global_norm(1.0, specs=specs, deterministic=deterministic)
+    optimizer = optim.local_sgd(clip, "dp", every=4)
+    step = on_ranks(lambda grads: optimizer.update(grads, optimizer.init(grads), grads)[0], mode, dp=2, mp=2)
+    updates = step(np.float32([[0.3, 0.4], [60, 80]])[..., None])
+    np.testing.assert_allclose(updates[..., 0], [[0.3, 0.4], [0.6, 0.8]], rtol=1e-6)

@@ -64,3 +64,16 @@ def test_it_never_guesses():
         jax.jit(ap.broadcast_parameters)(1.0)
     with pytest.raises(ap.SpecError, match="own sharding"):
         ap.broadcast_parameters(np.ones(2), specs=P())
+
+
+def test_a_spec_of_none_is_not_taken_for_a_split():
+    def body(block):
+        return ap.broadcast_parameters({"w": block, "b": block}, specs={"w": P(), "b": None})
+
+    with pytest.raises(ap.SpecError, match="b has the spec None"):
+        jax.shard_map(body, mesh=MESH.to_jax(), in_specs=P("dp"), out_specs=P("dp"))(np.arange(2.0))
+
+
+def test_functions_among_the_leaves_are_not_sent(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert ap.broadcast_parameters({"activation": jax.nn.gelu})["activation"] is jax.nn.gelu
