@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 CHAIN = ["errors", "units", "mesh", "graph", "program", "cost", "search"]
 UP_TO_COST = set(CHAIN[:-1])
 PLANNER = {*CHAIN, "runtime", "report"}
-LIBRARY = {*PLANNER, "planning", "optim", "checkpoint"}
+LIBRARY = {*PLANNER, "planning", "pipelines", "optim", "checkpoint"}
 
 # What each part of autopar may import, besides itself. "__init__" is the top level, with the public names.
 ALLOWED = {
@@ -20,9 +20,11 @@ ALLOWED = {
     "runtime": UP_TO_COST,
     "report": UP_TO_COST,
     "planning": PLANNER,
+    "pipelines": {*PLANNER, "planning"},
     "optim": {"errors", "mesh"},
     "checkpoint": {"errors", "units", "mesh"},
     "__init__": LIBRARY,
+    "testing": {*LIBRARY, "__init__"},
     "models": {"errors"},
     "cli": {*LIBRARY, "__init__", "models"},
     "__main__": {"cli"},

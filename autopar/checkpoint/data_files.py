@@ -136,7 +136,7 @@ def _write_file(folder: Folder, name: str, parts: list[Part], tick: Callable[[in
         yield header
         state = xxhash.xxh3_64()
         for part, offset in zip(parts, offsets, strict=True):
-            sums, done = [], 0
+            sums, done, total = [], 0, part.nbytes
             for piece in part.pieces():
                 data = as_bytes(piece).data
                 # A chunk at a time, so that it is still in the cache when it is written.
@@ -144,11 +144,11 @@ def _write_file(folder: Folder, name: str, parts: list[Part], tick: Callable[[in
                     state.update(run)
                     yield run
                     data, done = data[len(run) :], done + len(run)
-                    if done % CHUNK_BYTES == 0 or done == part.nbytes:
+                    if done % CHUNK_BYTES == 0 or done == total:
                         sums.append(state.intdigest())
                         state.reset()
                     tick(len(run))
-            assert done == part.nbytes, part.path
+            assert done == total, part.path
             written.blocks.append((part.path, Block(part.start, part.shape, name, offset, tuple(sums))))
 
     folder.write(name, stream())

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 
 from autopar.checkpoint.data_files import Part, slabs
 from autopar.checkpoint.manifest import CHUNK_BYTES, checksum
@@ -147,7 +147,8 @@ def _spec(sharding: Sharding, ndim: int) -> DistSpec | None:
 def _grid(sharding: Sharding, shape: Shape) -> dict[tuple[Shape, Shape], list[Any]]:
     """The devices that hold each distinct block, by its start and shape."""
     holders: dict[tuple[Shape, Shape], list[Any]] = {}
-    for device, box in sorted(sharding.devices_indices_map(shape).items(), key=lambda item: item[0].id):
+    boxes: Mapping[Any, Any] = sharding.devices_indices_map(shape)
+    for device, box in sorted(boxes.items(), key=lambda item: item[0].id):
         spans = [range(length)[part] for part, length in zip(box, shape, strict=True)]
         holders.setdefault((tuple(span.start for span in spans), tuple(map(len, spans))), []).append(device)
     return holders
@@ -155,10 +156,9 @@ def _grid(sharding: Sharding, shape: Shape) -> dict[tuple[Shape, Shape], list[An
 
 def _detached(block: Any) -> Any:
     """The same buffer under another array. JAX keeps an array's host copy for as long as the array lives."""
-    if isinstance(block, np.ndarray) or (device := next(iter(block.devices()))).platform == "cpu":
+    if isinstance(block, np.ndarray) or next(iter(block.devices())).platform == "cpu":
         return block
-    sharding = SingleDeviceSharding(device, memory_kind=block.sharding.memory_kind)
-    return jax.make_array_from_single_device_arrays(block.shape, sharding, [block])
+    return jax.make_array_from_single_device_arrays(block.shape, block.sharding, [block])
 
 
 def _snapshot(blocks: list[Any]) -> list[np.ndarray]:

@@ -22,8 +22,8 @@ from autopar.checkpoint.targets import Rename, Request, match, renamed, whole
 from autopar.errors import CheckpointError
 from autopar.units import in_bytes
 
-_BATCH_BYTES = 32 << 20
-_BATCH_LEAVES = 64
+_BATCH_BYTES = 64 << 20  # malloc would keep allocations under 32 MiB to itself once they are freed
+_BATCH_LEAVES = 256
 _AHEAD_BYTES = 1 << 30  # read but not yet on a device
 _THREADS = 8
 

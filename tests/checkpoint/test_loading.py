@@ -79,6 +79,19 @@ def test_replicas_share_memory_and_can_still_be_donated(saved):
     np.testing.assert_array_equal(second, big)
 
 
+def test_a_target_that_was_donated_or_is_on_an_explicit_mesh(saved):
+    tree = {"w": jnp.asarray(W), "keys": jax.random.split(jax.random.key(0), 8), "step": jnp.asarray(1)}
+    mesh = jax.make_mesh((8,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    shardings = {name: NamedSharding(mesh, P() if name == "step" else P("x")) for name in tree}
+    path, target = saved(tree), jax.device_put(tree, shardings, may_alias=False)
+    types = jax.tree.map(jax.typeof, target)
+    target["w"].delete()
+    out = checkpoint.load(path, target)
+    assert jax.tree.map(jax.typeof, out) == types
+    np.testing.assert_array_equal(out["w"], W)
+    np.testing.assert_array_equal(jax.random.key_data(out["keys"]), jax.random.key_data(tree["keys"]))
+
+
 def test_every_misfit_is_in_one_error(saved):
     path = saved({"extra": W, "shape": W, "dtype": W, "key": jax.random.key(0), "uneven": W[:3], "nowhere": W})
     target = {
