@@ -6,7 +6,6 @@ CPU devices. The exit status is 1 if the two losses disagree.
 
 import argparse
 import sys
-from collections.abc import Callable
 from itertools import islice
 
 import jax
@@ -17,6 +16,7 @@ from rich.table import Table
 
 import autopar as ap
 from autopar.cli import demo_task
+from autopar.cli.arguments import integer_in
 from autopar.cli.devices import EMULATED_BY_DEFAULT, describe, find_devices
 
 _TOLERANCE = 1e-4
@@ -27,16 +27,16 @@ _TABLE_ROWS = 11
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--steps", type=_integer_in(1, sys.maxsize), default=100, metavar="N", help="steps to train (default: 100)"
+        "--steps", type=integer_in(1, sys.maxsize), default=100, metavar="N", help="steps to train (default: 100)"
     )
     parser.add_argument(
         "--devices",
-        type=_integer_in(1, 512),
+        type=integer_in(1, 512),
         metavar="N",
         help=f"devices to use (default: all accelerators, or else {EMULATED_BY_DEFAULT} emulated CPU devices)",
     )
     parser.add_argument(
-        "--seed", type=_integer_in(0, 2**31 - 1), default=0, metavar="N", help="for weights and batches (default: 0)"
+        "--seed", type=integer_in(0, 2**31 - 1), default=0, metavar="N", help="for weights and batches (default: 0)"
     )
 
 
@@ -109,14 +109,3 @@ def _compare(planned: np.ndarray, single: np.ndarray, console: Console) -> int:
         style="bold green" if agree else "bold red",
     )
     return 0 if agree else 1
-
-
-def _integer_in(lowest: int, highest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"expected an integer of {lowest} or more, but got {text!r}")
-        if int(text) > highest:
-            raise argparse.ArgumentTypeError(f"expected at most {highest}, but got {text}")
-        return int(text)
-
-    return parse

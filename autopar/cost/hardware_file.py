@@ -1,12 +1,13 @@
-"""Reads a user's description of their hardware, in TOML."""
+"""Reads and writes a user's description of their hardware, in TOML."""
 
 from __future__ import annotations
 
 import codecs
 import difflib
+import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("island_size", "torus_wrap"), _count),
     **dict.fromkeys(("overlap", "flops_efficiency", "memory_efficiency", "link_efficiency"), parse_share),
 }
+_UNITS: dict[Callable[[Any], Any], tuple[float, str]] = {
+    parse_flops: (1e12, "TFLOP/s"),
+    parse_bytes: (1e9, "GB"),
+    parse_bandwidth: (1e9, "GB/s"),
+    parse_seconds: (1e-6, "us"),
+}
 
 
 def read_figures(path: Path) -> dict[str, Any]:
@@ -48,7 +55,7 @@ def read_figures(path: Path) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     problems, seen = [], set()
     for spelling, value in table.items():
-        key = re.sub(r"[-\s]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", spelling.strip())).lower()
+        key = plain_key(spelling)
         if key not in _READERS:
             problems.append(unknown_key(spelling, _READERS))
         elif key in seen:
@@ -66,6 +73,32 @@ def read_figures(path: Path) -> dict[str, Any]:
     return figures.pop("preset", {}) | {"name": path.stem} | figures
 
 
+def format_figures(figures: Mapping[str, Any]) -> str:
+    """The text of a file from which `read_figures` gives `figures` back. Those that are None are left out."""
+    lines = []
+    for key, reader in _READERS.items():
+        if (value := figures.get(key)) is not None:
+            if reader in _UNITS:
+                scale, unit = _UNITS[reader]
+                value = f"{value / scale:.15g} {unit}"
+            lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    return "\n".join(lines)
+
+
+def text_lines(data: bytes) -> list[str]:
+    """The lines of a file that a person wrote, whatever its encoding and line endings."""
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return re.split(r"\r\n|\r|\n", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
+
+
+def plain_key(spelling: str) -> str:
+    """In lower case with underscores, from any of `Link-Latency`, `linkLatency` and `LINK LATENCY`."""
+    return re.sub(r"[-\s]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", spelling.strip())).lower()
+
+
 def unknown_key(key: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(key.lower(), names, n=1)
@@ -77,11 +110,7 @@ def _read_table(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
     except OSError as error:
         raise PlanError(f"cannot read the hardware file {path}: {error.strerror}") from None
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    lines = re.split(r"\r\n|\r|\n", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
+    lines = text_lines(data)
     try:
         table = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:

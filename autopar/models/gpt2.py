@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from autopar.errors import AutoparError, listing
+from autopar.models.sizes import multiple_problems, size_problems
 
 Params: TypeAlias = dict[str, Any]
 
@@ -37,7 +38,8 @@ class Config:
     layer_norm_epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
-        if problems := _size_problems(self):
+        problems = size_problems(self, ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"), ("n_inner",))
+        if problems := problems or multiple_problems(self, "n_embd", "n_head"):
             raise AutoparError(listing("not a valid GPT-2 configuration", problems))
 
     @property
@@ -124,17 +126,3 @@ def _init_linear(key: jax.Array, inputs: int, outputs: int, std: float) -> Param
 
 def _init_norm(width: int) -> Params:
     return {"weight": jnp.ones(width), "bias": jnp.zeros(width)}
-
-
-def _size_problems(config: Config) -> list[str]:
-    sizes = {name: getattr(config, name) for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head")}
-    if config.n_inner is not None:
-        sizes["n_inner"] = config.n_inner
-    problems = [
-        f"{name} is {size!r}, but must be an integer of 1 or more"
-        for name, size in sizes.items()
-        if type(size) is not int or size < 1
-    ]
-    if not problems and config.n_embd % config.n_head:
-        problems.append(f"n_embd is {config.n_embd}, but must be a multiple of n_head, which is {config.n_head}")
-    return problems

@@ -1,0 +1,176 @@
+"""Plan a training step for a mesh, and say what it costs. It needs no devices.
+
+TARGET is a built-in model; a Hugging Face config.json of the Llama or GPT-2 family, or its folder; or module:function or
+file.py:function, where the function returns (step, args) with args as arrays or ShapeDtypeStructs. All figures are
+modelled, not measured.
+"""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import autopar as ap
+from autopar.cli import plan_summary
+from autopar.cli.arguments import integer_in, output_file, size
+from autopar.cli.layouts import parse_mesh
+from autopar.cli.targets import DEFAULT_LENGTH, DEFAULT_TOKENS_PER_DEVICE, Sizes, Workload, load_workload
+from autopar.cli.terminal import activity, say
+from autopar.cli.user_code import blamed_on_user
+from autopar.cost.hardware import resolve_hardware
+from autopar.cost.presets import PRESETS
+from autopar.errors import AutoparError, PlanError
+from autopar.graph.ir import Role
+from autopar.graph.tracing import Boundary, Trace
+from autopar.mesh.process_mesh import as_process_mesh, is_int
+from autopar.models.catalogue import CONFIGS
+from autopar.units import in_bytes
+
+_EXAMPLES = f"""\
+built-in models:
+  {", ".join(CONFIGS)}
+
+examples:
+  autopar plan llama3-8b --devices 64 --hardware h100
+  autopar plan llama3-70b --devices 512 --hardware tpu-v5p --html plan.html
+  autopar plan ./config.json --mesh dp=16,mp=4 --hardware cluster.toml --json
+  autopar plan train:build --devices 64 --hardware h100 --memory 72GiB
+"""
+_MOST_DEVICES = 1 << 20
+_LEAST_BARE_MEMORY = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    count = integer_in(1, 2**31 - 2)
+    parser.add_argument("target", metavar="TARGET", help="what to plan")
+
+    where = parser.add_argument_group("where it runs")
+    where.add_argument(
+        "--devices",
+        type=integer_in(1, _MOST_DEVICES),
+        metavar="N",
+        help="search the mesh's shape for this many devices (default: this machine's)",
+    )
+    where.add_argument("--mesh", type=parse_mesh, metavar="dp=16,mp=4", help="use this mesh, outermost axis first")
+    where.add_argument(
+        "--hardware", metavar="NAME", help=f"{', '.join(PRESETS)} or a .toml file (default: this machine's)"
+    )
+    where.add_argument(
+        "--memory", type=_memory, metavar="SIZE", help="the limit per device (default: 90%% of its memory)"
+    )
+
+    what = parser.add_argument_group("what it runs")
+    what.add_argument(
+        "--batch",
+        type=count,
+        metavar="N",
+        help=f"sequences in a step, over all devices (default: {DEFAULT_TOKENS_PER_DEVICE:,} tokens per device)",
+    )
+    what.add_argument(
+        "--seq-len",
+        type=count,
+        metavar="N",
+        help=f"tokens in a sequence (default: {DEFAULT_LENGTH:,}, or the model's context if that is shorter)",
+    )
+    what.add_argument("--no-donate", action="store_true", help="keep the old state beside the new one")
+
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+    output.add_argument("--html", type=output_file, metavar="FILE", help="also write a page to explore")
+    output.add_argument("--save", type=output_file, metavar="FILE", help="also write the plan, for Plan.load")
+    output.add_argument("--traceback", action="store_true", help="show an error in your code in full")
+
+
+def run(options: argparse.Namespace) -> int:
+    _check_outputs(options)
+    machine = _machine(options)
+    sizes = Sizes(_count(machine.get("mesh")), options.batch, options.seq_len)
+    # What the user's code prints must not end up in the result. The spinner replaces sys.stderr, so it goes first.
+    with activity(f"Loading {options.target}") as describe, redirect_stdout(sys.stderr):
+        workload = load_workload(options.target, sizes, jax.device_count)
+        settings = {**workload.options, **machine}
+        _check_machine(settings)
+        describe(f"Planning {options.target}")
+        donated = _donated(workload, settings, options.no_donate)
+        plan = _plan(workload, settings | {"donate_argnums": donated})
+        if options.save:
+            plan.save(options.save)
+        if options.html:
+            describe(f"Writing {options.html.name}")
+            options.html.write_text(plan.to_html(), encoding="utf-8")
+    if (options.memory or 0) > plan.hardware.memory_bytes:
+        say("note", f"--memory is more than the {in_bytes(plan.hardware.memory_bytes)} of {plan.hardware.name}")
+    if options.json:
+        print(json.dumps(plan_summary.as_json(options.target, workload, plan, donated), indent=2))
+    else:
+        print(plan_summary.in_words(options.target, workload, plan, donated))
+    return 0
+
+
+def _memory(text: str) -> int:
+    if (count := size(text)) < _LEAST_BARE_MEMORY and text.strip()[-1].isdigit():
+        raise argparse.ArgumentTypeError(f"{text} would be bytes; add a unit, as in {text.strip()}GB")
+    return count
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    target = Path(options.target).expanduser()
+    inputs = [target, target / "config.json", Path(options.target.rpartition(":")[0]), Path(options.hardware or "")]
+    taken = {path.expanduser().resolve(): "an input" for path in inputs}
+    for option, path in (("--html", options.html), ("--save", options.save)):
+        if path and (user := taken.setdefault(path.resolve(), f"given to {option}")) != f"given to {option}":
+            raise AutoparError(f"{option} would overwrite {path}, which is {user}")
+
+
+def _machine(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `autopar.plan` that the command line gives about the devices."""
+    if options.mesh is not None and options.devices not in (None, options.mesh.size):
+        raise AutoparError(f"--mesh has {options.mesh.size} devices, but --devices is {options.devices}; give one")
+    given = {
+        "mesh": options.devices if options.mesh is None else options.mesh,
+        "hardware": None if options.hardware is None else resolve_hardware(options.hardware, 1),
+        "memory_limit": options.memory,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _count(mesh: Any) -> int | None:
+    return mesh if mesh is None or is_int(mesh) else as_process_mesh(mesh).size
+
+
+def _check_machine(settings: dict[str, Any]) -> None:
+    """Refuses to fill in this machine's devices for a plan that is plainly meant for others."""
+    count, hardware = _count(settings.get("mesh")), settings.get("hardware")
+    if hardware is None and count is not None and count > jax.device_count():
+        raise AutoparError(
+            f"this machine has {jax.device_count()} of the {count} devices, so say what they are: "
+            f"add --hardware with one of {', '.join(PRESETS)}, or a .toml file"
+        )
+    if hardware is not None and count is None:
+        if resolve_hardware(hardware, 1).platform != jax.default_backend():
+            raise AutoparError("say how many devices to plan for: add --devices N, or --mesh")
+
+
+def _donated(workload: Workload, settings: dict[str, Any], is_refused: bool) -> tuple[int, ...]:
+    """The step's own choice, or else its state. Tracing it here also keeps its errors apart from the planner's."""
+    boundary = Boundary(**{field.name: settings[field.name] for field in fields(Boundary) if field.name in settings})
+    mesh = settings.get("mesh")
+    mesh = None if mesh is None or is_int(mesh) else as_process_mesh(mesh)
+    with blamed_on_user("tracing the step"):
+        trace = Trace(workload.step, workload.args, boundary, mesh)
+    state = tuple(number for number, role in trace.roles.items() if role is Role.STATE)
+    return () if is_refused else trace.donated or state
+
+
+def _plan(workload: Workload, settings: dict[str, Any]) -> ap.Plan:
+    try:
+        return ap.plan(workload.step, *workload.args, **settings)
+    except PlanError as error:
+        message = str(error).replace("raise memory_limit=", "raise --memory")
+        raise PlanError(message.replace("(donate_argnums=)", "(leave out --no-donate)")) from error
