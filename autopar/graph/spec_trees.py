@@ -10,7 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from autopar.errors import SpecError, listing
-from autopar.graph.signature import join_path, leaves_with_paths
+from autopar.graph.paths import join_path, leaves_with_paths
 
 
 class Rules:

@@ -15,12 +15,15 @@ from autopar.graph import compat
 from autopar.graph.hoisting import hoist_casts
 from autopar.graph.importing import import_block, pinned_mesh, value_of
 from autopar.graph.ir import Argument, Graph, Result, Role, Value
+from autopar.graph.libraries import InPlaceUpdates
 from autopar.graph.origin import line_of_error
+from autopar.graph.paths import leaves_with_paths
 from autopar.graph.roles import assign_roles
 from autopar.graph.scheduling import accumulate_early
-from autopar.graph.signature import Signature, abstract, argument_numbers, leaves_with_paths
+from autopar.graph.signature import Signature, abstract, argument_numbers, split_checked
 from autopar.graph.sinking import sink_broadcasts
 from autopar.graph.spec_trees import specs_per_leaf
+from autopar.graph.static_leaves import StaticLeaves, flatten_static
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.pins import Pin, resolve_pin
 from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh
@@ -47,20 +50,24 @@ class Boundary:
 
 
 class Trace:
-    """A function as a jaxpr. The graph's inputs are the leaves of the arguments, then `large_constants`."""
+    """A function as a jaxpr. The graph's inputs are the leaves of the arguments, then `large_constants`.
+
+    `result` has None for each static leaf, and `result_static` puts those back.
+    """
 
     def __init__(
         self, fn: Callable[..., Any], args: Sequence[Any], boundary: Boundary, mesh: ProcessMesh | None
     ) -> None:
         if not callable(fn):
             raise PlanError(f"the first argument is the function to plan, not a {type(fn).__name__}")
+        self.fn = fn
         self.name: str = getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "step")
         self.signature = signature = Signature.of(fn, args, boundary.static_argnums)
         self.donated = argument_numbers("donate_argnums", boundary.donate_argnums, len(args))
         if both := [signature.names[i] for i in self.donated if i in signature.static]:
             raise PlanError(f"a static argument cannot be donated: {both}")
         self.x64: bool = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        jaxpr, self.result = _make_jaxpr(fn, signature, mesh)
+        jaxpr, self.result, self.result_static = _make_jaxpr(fn, signature, mesh)
         self._jaxpr, self._constants = compat.without_dead_code(jaxpr)
         self.large_constants = [constant for constant in self._constants if _is_large(constant)]
         self.roles, self._returns = assign_roles(signature, self.result, boundary.state_argnums, boundary.input_argnums)
@@ -107,10 +114,19 @@ class Trace:
         return Graph(accumulate_early(hoist_casts(sink_broadcasts(body))), tuple(arguments), described)
 
 
-def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh | None) -> tuple[Any, Any]:
-    def attempt(context: AbstractMesh) -> tuple[Any, Any]:
+def _make_jaxpr(
+    fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh | None
+) -> tuple[Any, Any, StaticLeaves]:
+    def attempt(context: AbstractMesh) -> tuple[Any, Any, StaticLeaves]:
+        static_leaves = []
+
         def planned_function(*leaves: Any) -> Any:
-            return fn(*signature.unflatten(leaves))
+            args = signature.unflatten(leaves)
+            updates = InPlaceUpdates({signature.names[i]: args[i] for i in signature.dynamic})
+            result = fn(*args)
+            updates.check_returned(result)
+            static_leaves.append(flatten_static(result)[1])
+            return split_checked({"result": result})[0][0]
 
         leaves = [leaf for _, _, leaf in signature.leaves]
         try:
@@ -123,7 +139,7 @@ def _make_jaxpr(fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh 
             if not isinstance(error, AutoparError) and _BAD_CONSTRAINT.search(str(error)):
                 raise SpecError(f"{line}: a spec does not fit its array or the mesh: {error}") from error
             raise
-        return jaxpr, jax.tree.map(abstract, result)
+        return jaxpr, jax.tree.map(abstract, result), static_leaves[0]
 
     # A mesh in context ends up in every type, which ties the trace to it. Only a bare PartitionSpec needs one.
     try:

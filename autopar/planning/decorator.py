@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, overload
@@ -12,10 +13,11 @@ from typing import Any, overload
 import jax
 from jax.tree_util import default_registry
 
-from autopar.errors import PlanError
+from autopar.errors import PlanError, listing
 from autopar.graph.context import trace_settings
 from autopar.graph.ir import Role
-from autopar.graph.signature import Signature, abstract
+from autopar.graph.signature import abstract
+from autopar.graph.static_leaves import StaticLeaves, flatten_static
 from autopar.graph.tracing import Boundary, Trace
 from autopar.planning import entry
 from autopar.planning.plans import Plan
@@ -23,6 +25,8 @@ from autopar.runtime.executable import NOT_RUN
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _aval = attrgetter("aval")
+# Training and evaluation make two plans for the same arrays. This many suggest a value that changes on every call.
+_SUSPICIOUS_PLANS = 4
 
 
 @overload
@@ -158,10 +162,11 @@ class _CallForm:
         self._fn, self._options = fn, options
         self._static = options["static_argnums"]
         self._plans: dict[Hashable, Plan] = {}
-        self._last: tuple[Hashable, Plan] | None = None
+        self._last: tuple[StaticLeaves, Hashable, Plan] | None = None
+        self._plans_per_types: Counter[Hashable] = Counter()
 
     def find(self, args: tuple[Any, ...]) -> tuple[Plan, list[Any]]:
-        """The plan for `args`, and the leaves of the dynamic ones."""
+        """The plan for `args`, and the arrays among their leaves."""
         static: tuple[tuple[type, Any], ...] = ()
         dynamic = args
         if self._static:
@@ -170,19 +175,32 @@ class _CallForm:
         leaves, structure = default_registry.flatten(dynamic)
         try:
             hash(static)
-            key = (structure, static, _types_of(leaves))
-        except (TypeError, OverflowError):
-            Signature.of(self._fn, args, self._static)  # names any leaf that is no array
+        except TypeError:
             raise PlanError(f"static arguments must be hashable, but one of {[x for _, x in static]} is not") from None
         # A loop passes the very same type objects each time, so comparing them is far quicker than hashing them.
-        if (last := self._last) is not None and last[0] == key:
-            return last[1], leaves
-        found = self._plans.get(key)
+        if (last := self._last) is not None and last[0].structure == structure:
+            arrays = last[0].arrays_among(leaves)
+            if arrays is not None and last[1] == (static, _types_of(arrays)):
+                return last[2], arrays
+        arrays, static_leaves = flatten_static(dynamic)
+        key = static, _types_of(arrays)
+        found = self._plans.get((static_leaves, key))
         if found is None:
-            known = (plan for plan in self._plans.values() if _serves(plan, self._fn, args, leaves))
-            found = self._plans[key] = next(known, None) or entry.plan(self._fn, *args, **self._options)
-        self._last = key, found
-        return found, leaves
+            known = (plan for plan in self._plans.values() if _serves(plan, self._fn, args, arrays))
+            found = self._plans[static_leaves, key] = next(known, None) or self._plan(args, key)
+        self._last = static_leaves, key, found
+        return found, arrays
+
+    def _plan(self, args: tuple[Any, ...], key: Hashable) -> Plan:
+        plan = entry.plan(self._fn, *args, **self._options)
+        self._plans_per_types[key] += 1
+        if self._plans_per_types[key] == _SUSPICIOUS_PLANS and self._last is not None:
+            summary = (
+                f"{plan._trace.name} has been planned {_SUSPICIOUS_PLANS} times for the same arrays; "
+                "a value that changes from call to call should be an array, or stay outside the function"
+            )
+            entry.warn_caller(listing(summary, self._last[2]._trace.signature.differences(args)))
+        return plan
 
 
 def _types_of(leaves: list[Any]) -> tuple[Hashable, ...]:
@@ -193,7 +211,10 @@ def _types_of(leaves: list[Any]) -> tuple[Hashable, ...]:
 
 
 def _type_of(leaf: Any) -> Hashable:
-    return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    try:
+        return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    except (TypeError, OverflowError):
+        return None  # no plan has this type, and planning names the leaf
 
 
 def _serves(plan: Plan, fn: Callable[..., Any], args: tuple[Any, ...], leaves: list[Any]) -> bool:

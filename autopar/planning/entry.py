@@ -164,11 +164,12 @@ def _finish(trace: Trace, outcome: Outcome, devices: Sequence[Any] | None) -> Pl
     for name, sentence in unknown_primitives(priced).items():
         # Printing is meant to happen once, on whole values, so it is only noted in `explain`.
         if priced.program.mesh.size > 1 and not name.startswith("debug_"):
-            warnings.warn(sentence, stacklevel=_callers_level())
+            warn_caller(sentence)
     return Plan(trace, outcome, devices)
 
 
-def _callers_level() -> int:
-    """The `stacklevel` of the nearest caller outside this package."""
+def warn_caller(message: str) -> None:
+    """Warns at the line of the nearest caller outside this package."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()))
-    return next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") != __package__), 1)
+    level = next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") != __package__), 1)
+    warnings.warn(message, stacklevel=level)

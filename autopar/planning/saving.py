@@ -136,7 +136,8 @@ def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], args: Sequen
     saved = _read(Path(path))
     options, mesh = saved["options"], _read_mesh(saved["mesh"])
     _check_arguments(path, saved, Signature.of(fn, args, [i for i in options["static_argnums"] if i < len(args)]))
-    another = PlanError(f"{path} was made for another function ('{saved['function']['name']}' as it was); plan again")
+    name = saved["function"]["name"]
+    another = PlanError(f"{path} was made for another function ('{name}' as it was) or other static values; plan again")
     try:
         trace = Trace(fn, args, Boundary(**options), mesh)
     except PlanError as error:

@@ -9,12 +9,14 @@ from operator import methodcaller
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 from jax.tree_util import default_registry
 
 from autopar.errors import PlanError, listing
 from autopar.graph.context import is_tracing
-from autopar.graph.signature import abstract, same_static, structure_of
+from autopar.graph.signature import abstract, one_level, split_checked, structure_of
+from autopar.graph.static_leaves import flatten_static, made_alike, same_static
 from autopar.graph.tracing import Trace
 from autopar.mesh.dist_spec import partition_spec
 from autopar.program.steps import Buffer, Program
@@ -41,6 +43,7 @@ class Executable:
         self._compiled: Callable[..., Any] | None = None
         self._constants: list[Any] = []
         self._agreed = False
+        self._whole_result = trace.result_static.unflatten
 
     def agree(self) -> None:
         """Compares plans with the other processes, once, before anything else that they must do together."""
@@ -58,27 +61,30 @@ class Executable:
         """The lowered program takes the dynamic arguments and then, if there are any, the large constants."""
         return (*self.signature.treedef.unflatten(leaves), *([list(constants)] if constants else []))
 
-    def _jit(self, in_shardings: Sequence[Any], **options: Any) -> Any:
+    def _jit(self, in_shardings: Sequence[Any], flat: bool = True, **options: Any) -> Any:
+        """With `flat`, the result is a list of arrays, since `jit` cannot return the static leaves between them."""
+
         def step(*args: Any) -> Any:
             outputs = Evaluator(self.program.mesh, self.jax_mesh).run(self.program.main, jax.tree.leaves(args))
-            return structure_of(self.trace.result).unflatten(outputs)
+            return list(outputs) if flat else structure_of(self.trace.result).unflatten(outputs)
 
         step.__name__ = self.trace.name
-        return jax.jit(step, in_shardings=tuple(in_shardings), out_shardings=self.out_shardings, **options)
+        out_shardings = jax.tree.leaves(self.out_shardings) if flat else self.out_shardings
+        return jax.jit(step, in_shardings=tuple(in_shardings), out_shardings=out_shardings, **options)
 
     def _abstract_constants(self) -> list[jax.ShapeDtypeStruct]:
         return _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
 
-    def _lower(self, args: Sequence[Any], donated: Sequence[int]) -> jax.stages.Lowered:
+    def _lower(self, args: Sequence[Any], donated: Sequence[int], flat: bool = True) -> jax.stages.Lowered:
         options = _CPU_OPTIONS if self.jax_mesh.devices.flat[0].platform == "cpu" else None
         shardings = jax.tree.map(lambda leaf: leaf.sharding, args)
-        jitted = self._jit(shardings, donate_argnums=donated, compiler_options=options)
+        jitted = self._jit(shardings, flat, donate_argnums=donated, compiler_options=options)
         with jax.set_mesh(None), jax.enable_x64(self.trace.x64):
             return jitted.lower(*args)
 
     def lower(self) -> jax.stages.Lowered:
         donated = [self.signature.dynamic.index(number) for number in self.trace.donated]
-        return self._lower(self._arrange(self.abstract_leaves(), self._abstract_constants()), donated)
+        return self._lower(self._arrange(self.abstract_leaves(), self._abstract_constants()), donated, flat=False)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
         signature = self.signature
@@ -86,24 +92,26 @@ class Executable:
             raise PlanError(f"the plan takes {len(signature.args)} arguments {signature.names}, not {len(args)}")
         leaves, structure = default_registry.flatten(signature.dynamic_part(args) if signature.static else args)
         if (
-            structure == signature.treedef
+            structure == signature.static_leaves.structure
             and (not signature.static or all(same_static(signature.args[i], args[i]) for i in signature.static))
-            and (result := self.try_call(leaves)) is not NOT_RUN
+            and (arrays := signature.static_leaves.arrays_among(leaves)) is not None
+            and (result := self.try_call(arrays)) is not NOT_RUN
         ):
             return result
         self.agree()
         leaves = self._checked_leaves(args)
         if is_tracing():
             with use_abstract_mesh(AbstractMesh((), ())):
-                return self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
+                outputs = self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
+            return self._whole_result(outputs)
         if self._compiled is None:
             self._constants = place(self.trace.large_constants, self._constant_shardings)
             # It takes leaves and not trees: the checks have flattened those, and doing so twice would slow each call.
             self._compiled = self._lower(self.abstract_leaves() + self._abstract_constants(), self._donated).compile()
-        return self._compiled(*self._place(leaves), *self._constants)
+        return self._whole_result(self._compiled(*self._place(leaves), *self._constants))
 
     def try_call(self, leaves: list[Any]) -> Any:
-        """The quick way to run the leaves of a tree with the planned structure; or NOT_RUN, with nothing donated.
+        """The quick way to run the arrays of a tree with the planned structure; or NOT_RUN, with nothing donated.
 
         The runtime does not survive a deleted array or one that is donated and passed again, so this looks for those.
         It runs on every step, so it loops over leaves in C where it can.
@@ -122,9 +130,10 @@ class Executable:
             return NOT_RUN
         try:
             # The compiled program checks types and placement faster than Python could, and before it donates anything.
-            return self._compiled(*leaves, *self._constants)
+            outputs = self._compiled(*leaves, *self._constants)
         except (TypeError, ValueError):
             return NOT_RUN
+        return self._whole_result(outputs)
 
     def _place(self, leaves: Sequence[Any]) -> list[Any]:
         """Places leading leaves, so that none which will be donated shares memory with another array."""
@@ -148,7 +157,7 @@ class Executable:
             raise PlanError(f"the plan takes {len(self.signature.args)} arguments, not {len(args)}")
         if problems := self.signature.differences(args):
             raise PlanError(listing("the plan was made for other arguments (plan again, or use parallelize)", problems))
-        leaves = jax.tree.leaves(self.signature.dynamic_part(args))
+        leaves, _ = flatten_static(self.signature.dynamic_part(args))
         paths = (path for _, path, _ in self.signature.leaves)
         if problems := [f"{path} {fault}" for path, x in zip(paths, leaves, strict=False) if (fault := _no_data(x))]:
             raise PlanError(listing("an argument has no data", problems))
@@ -157,16 +166,19 @@ class Executable:
     def shard(self, args: Sequence[Any]) -> tuple[Any, ...]:
         self.agree()
         leaves = self._place(self._checked_leaves(args))
-        trees = iter(structure_of(self.signature.dynamic_part(args)).unflatten(leaves))
+        trees = iter(flatten_static(self.signature.dynamic_part(args))[1].unflatten(leaves))
         return tuple(arg if i in self.signature.static else next(trees) for i, arg in enumerate(args))
 
     def init(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
         self.agree()
         leaves, structure = jax.tree.leaves(args), structure_of(args)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)}
+        planned = []
 
-        def initialise(traced: dict[int, Any]) -> Any:
-            return fn(*structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
+        def initialise(traced: dict[int, Any]) -> list[Any]:
+            result = fn(*structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
+            planned.append(self._planned_like(result))
+            return flatten_static(result)[0]
 
         everywhere = NamedSharding(self.jax_mesh, PartitionSpec())
         devices = everywhere.device_set
@@ -174,14 +186,20 @@ class Executable:
             if not isinstance(leaf, jax.Array) or leaf.sharding.device_set != devices:
                 arrays[i] = place([leaf], [everywhere])[0]
         with jax.set_mesh(None):
-            result = jax.eval_shape(initialise, arrays)
-            problems = self.signature.differences([result])
-            if problems and isinstance(result, tuple | list) and len(result) <= len(self.signature.args):
-                problems = self.signature.differences(result)
-            if problems:
-                raise PlanError(listing("the initialiser must return the plan's leading arguments", problems))
-            shape = structure_of(result)
-            return jax.jit(initialise, out_shardings=shape.unflatten(self.leaf_shardings[: shape.num_leaves]))(arrays)
+            count = len(jax.eval_shape(initialise, arrays))
+            made = jax.jit(initialise, out_shardings=self.leaf_shardings[:count])(arrays)
+        return flatten_static(planned[0])[1].unflatten(made)
+
+    def _planned_like(self, result: Any) -> Any:
+        """The leading arguments that an initialiser's result stands for. The plan only takes its own static values."""
+        split_checked({"result": result})
+        signature = self.signature
+        if not (problems := signature.differences([result], made_alike)):
+            return signature.whole_args[0]
+        could_be_several = isinstance(result, tuple | list) and len(result) <= len(signature.args)
+        if could_be_several and not (problems := signature.differences(result, made_alike)):
+            return one_level(result)[1].unflatten(signature.whole_args[: len(result)])
+        raise PlanError(listing("the initialiser must return the plan's leading arguments", problems))
 
 
 def _with_shardings(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import PlanError, listing
 from autopar.graph.ir import Role
-from autopar.graph.signature import argument_numbers, structure_of, tree_differences
+from autopar.graph.signature import argument_numbers, tree_differences
+from autopar.graph.static_leaves import flatten_static
 from autopar.mesh.process_mesh import is_int
 from autopar.runtime.executable import Executable
 
@@ -26,7 +27,7 @@ class Feeder:
         self._executable, self._axis = executable, batch_axis
         signature = executable.signature
         number = _input_number(executable, argnum)
-        self._name, self._structure = signature.names[number], structure_of(signature.args[number])
+        self._name, self._structure = signature.names[number], flatten_static(signature.whole_args[number])[1]
         owners = (owner for owner, _, _ in signature.leaves)
         self._leaves = [
             leaf for owner, leaf in zip(owners, executable.abstract_leaves(), strict=True) if owner == number
@@ -76,7 +77,7 @@ class Feeder:
         if problems := tree_differences(self._structure.unflatten(wanted), batch, self._name):
             summary = f"this process must load the {len(self.rows)} of {self._size} rows that plan.local_rows() lists"
             raise PlanError(listing(summary, problems))
-        return list(map(self._upload_leaf, jax.tree.leaves(batch), self._leaves, self._has_rows))
+        return list(map(self._upload_leaf, flatten_static(batch)[0], self._leaves, self._has_rows))
 
     def _upload_leaf(self, data: Any, leaf: jax.ShapeDtypeStruct, has_rows: bool) -> jax.Array:
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):

@@ -39,8 +39,8 @@ def test_equal_static_values_of_another_type_differ(other):
 
 
 def test_all_leaves_that_are_no_arrays_are_named():
-    with pytest.raises(ap.PlanError, match=r"(?s)static_argnums.*w/name is a str.*w/words is a ndarray.*x is a int"):
-        Signature.of(layer, ({"name": "a", "words": np.array(["a"])}, 2**80), ())
+    with pytest.raises(ap.PlanError, match=r"(?s)static_argnums.*w/name is a set.*w/words is a ndarray.*x is a int"):
+        Signature.of(layer, ({"name": {"a"}, "words": np.array(["a"])}, 2**80), ())
 
 
 def test_none_marks_no_arguments_as_in_jit():

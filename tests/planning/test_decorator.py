@@ -123,7 +123,7 @@ def test_inside_jit():
         (lambda: ap.parallelize(layer, static_argnames="y"), r"\['y'\]"),
         (lambda: ap.parallelize(layer, donate_argnums=2), r"\[2\].*takes 2"),
         (lambda: ap.parallelize(layer, donate_argnums=-3), r"\[-3\].*takes 2"),
-        (lambda: ap.parallelize(layer)(W, {"mode": "fast"}), "x/mode is a str"),
+        (lambda: ap.parallelize(layer)(W, {"mode": {"fast"}}), "x/mode is a set"),
     ],
 )
 def test_bad_use(make, message):
