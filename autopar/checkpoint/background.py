@@ -16,7 +16,8 @@ _unseen: list[SaveHandle] = []  # those whose outcome nobody has been told
 class SaveHandle:
     """What `save` returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: str = "") -> None:
+        self._where = where
         self._ended = threading.Event()
         self._error: BaseException | None = None
 
@@ -44,7 +45,7 @@ def finished() -> SaveHandle:
 
 
 def start(work: Callable[[], None], where: str) -> SaveHandle:
-    handle = SaveHandle()
+    handle = SaveHandle(where)
 
     def run() -> None:
         try:
@@ -59,6 +60,13 @@ def start(work: Callable[[], None], where: str) -> SaveHandle:
     threading.Thread(target=run, name="autopar-save", daemon=False).start()
     _unseen.append(handle)
     return handle
+
+
+def wait_for(where: str) -> None:
+    """Waits for a background save to that folder, so that a reader does not get the checkpoint before it."""
+    for handle in list(_unseen):
+        if handle._where.removesuffix("/") == where.removesuffix("/"):
+            handle.wait()
 
 
 def wait_for_all() -> None:

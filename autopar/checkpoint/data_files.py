@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from autopar.checkpoint.manifest import CHUNK_BYTES, Block, DataFile, checksum
-from autopar.checkpoint.source import Box, LeafInfo
+from autopar.checkpoint.source import LeafInfo
 from autopar.checkpoint.storage import Folder
 from autopar.checkpoint.tensor_files import as_bytes, build_header
 from autopar.mesh.layout import Shape
@@ -41,19 +41,6 @@ class Part(NamedTuple):
 class Written:
     files: dict[str, DataFile] = field(default_factory=dict)
     blocks: list[tuple[str, Block]] = field(default_factory=list)  # each with its leaf's path
-
-
-def slabs(shape: Shape, itemsize: int, limit: int) -> Iterator[Box]:
-    """Boxes of at most `limit` bytes, or one element, that follow each other in row-major order and cover `shape`."""
-    whole = tuple(slice(0, length) for length in shape)
-    if not shape or math.prod(shape) * itemsize <= limit:
-        yield whole
-        return
-    dim = next((d for d in range(len(shape)) if math.prod(shape[d + 1 :]) * itemsize <= limit), len(shape) - 1)
-    rows = max(1, limit // (math.prod(shape[dim + 1 :]) * itemsize))
-    for outer in np.ndindex(shape[:dim]):
-        for row in range(0, shape[dim], rows):
-            yield (*(slice(i, i + 1) for i in outer), slice(row, min(row + rows, shape[dim])), *whole[dim + 1 :])
 
 
 def write_parts(

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import xxhash
 from jax.sharding import NamedSharding, Sharding
 
-from autopar.checkpoint.data_files import Part, slabs
-from autopar.checkpoint.manifest import CHUNK_BYTES, checksum
+from autopar.checkpoint.data_files import Part
+from autopar.checkpoint.manifest import CHUNK_BYTES
 from autopar.checkpoint.paths import flatten
+from autopar.checkpoint.pieces import slabs, whole_box
 from autopar.checkpoint.source import LeafInfo
 from autopar.checkpoint.tensor_files import DTYPES, as_bytes
 from autopar.errors import CheckpointError, SpecError, listing
@@ -33,6 +35,8 @@ class Holding(NamedTuple):
 def holdings_of(tree: Any) -> list[Holding]:
     """Every leaf but the functions, which are code and not data. Any other leaf that cannot be stored is an error."""
     paths, values, _ = flatten(tree)
+    if isinstance(tree, str) or (values and all(map(_is_code, values))):
+        raise CheckpointError(f"{tree!r:.80} cannot be saved, as it holds no arrays; give the path, and then the state")
     spec_of = functools.cache(_spec)
     holdings, problems = [], []
     for path, value in zip(paths, values, strict=True):
@@ -56,12 +60,13 @@ def holdings_of(tree: Any) -> list[Holding]:
 
 
 def fingerprint(holding: Holding) -> int:
-    """0 unless this process holds all of the leaf. Then 32 bits, which for a small leaf depend on its value."""
+    """0 unless this process holds all of the leaf. Then 32 bits that depend on its value."""
     if isinstance(holding.array, jax.Array) and not holding.array.is_fully_addressable:
         return 0
-    if holding.array.nbytes > CHUNK_BYTES:
-        return 1
-    return checksum(as_bytes(np.ascontiguousarray(holding.array))) % 2**32 | 1
+    state = xxhash.xxh3_64()
+    for piece in _pieces(holding.array, holding.leaf.dtype):
+        state.update(as_bytes(piece).data)
+    return state.intdigest() % 2**32 | 1
 
 
 def parts_to_write(holdings: Sequence[Holding], owners: Sequence[int | None], me: int, *, copy: bool) -> list[Part]:
@@ -107,8 +112,14 @@ def _is_code(value: Any) -> bool:
     if isinstance(value, functools.partial):
         bound = jax.tree.leaves((value.args, value.keywords))
         return _is_code(value.func) and all(isinstance(x, int | float | str) or _is_code(x) for x in bound)
+    if not callable(value):
+        return False
+    if hasattr(value, "__wrapped__") and not isinstance(value, type):  # such as `jax.jit(model)`
+        return _is_code(value.__wrapped__)
+    if hasattr(value, "__self__"):  # a method
+        return not any(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(value.__self__))
     # A callable object with no name of its own may be a model that was never registered as a pytree.
-    return callable(value) and hasattr(value, "__name__")
+    return hasattr(value, "__name__")
 
 
 def _as_array(value: Any) -> tuple[Any, dict[str, Any]]:
@@ -120,6 +131,8 @@ def _as_array(value: Any) -> tuple[Any, dict[str, Any]]:
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return jax.random.key_data(value), {"key_impl": str(jax.random.key_impl(value))}
         return value, {}
+    if isinstance(value, str):  # Equinox's layers have such leaves
+        return np.frombuffer(value.encode(errors="surrogatepass"), np.uint8), {}
     if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
         return np.asarray(value), {}
     for kind, dtype in _SCALARS.items():
@@ -129,7 +142,7 @@ def _as_array(value: Any) -> tuple[Any, dict[str, Any]]:
             wide = isinstance(value, int) and value >= 2**63
             return np.array(value, np.uint64 if wide else dtype), {"scalar": kind.__name__}
     raise CheckpointError(
-        f"is a {type(value).__name__}, not an array or a number; put it in `info`, or replace it with None"
+        f"is a {type(value).__name__}, not an array, a number or a string; put it in `info`, or replace it with None"
     )
 
 
@@ -156,9 +169,12 @@ def _grid(sharding: Sharding, shape: Shape) -> dict[tuple[Shape, Shape], list[An
 
 def _detached(block: Any) -> Any:
     """The same buffer under another array. JAX keeps an array's host copy for as long as the array lives."""
-    if isinstance(block, np.ndarray) or next(iter(block.devices())).platform == "cpu":
+    if isinstance(block, np.ndarray) or (
+        block.sharding.num_devices == 1 and next(iter(block.devices())).platform == "cpu"
+    ):
         return block
-    return jax.make_array_from_single_device_arrays(block.shape, block.sharding, [block])
+    shards = [shard.data for shard in block.addressable_shards]
+    return jax.make_array_from_single_device_arrays(block.shape, block.sharding, shards)
 
 
 def _snapshot(blocks: list[Any]) -> list[np.ndarray]:
@@ -177,5 +193,5 @@ def _pieces(block: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
     if array.flags.c_contiguous and array.dtype == dtype:
         yield array
     else:
-        for slab in slabs(array.shape, dtype.itemsize, CHUNK_BYTES):
+        for slab in slabs(whole_box(array.shape), CHUNK_BYTES // dtype.itemsize):
             yield np.ascontiguousarray(array[slab], dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from autopar.checkpoint.background import wait_for
 from autopar.checkpoint.foreign import open_foreign
 from autopar.checkpoint.manifest import MANIFEST
 from autopar.checkpoint.native import NativeSource
@@ -18,10 +19,10 @@ _DATA_FILE = re.compile(r"autopar-[0-9a-f]+-\d+\.safetensors")
 
 def open_source(path: PathLike) -> Source:
     """The checkpoint at `path`, in autopar's format or another that it reads. The caller closes it."""
-    folder = open_folder(path)
+    folder, (parent, name) = open_folder(path), open_parent(path)
+    wait_for(parent.path if name == MANIFEST else folder.path)
     if folder.is_file(MANIFEST):
         return _open_with_manifest(folder)
-    parent, name = open_parent(path)
     if name == MANIFEST and parent.is_file(name):
         return NativeSource(parent)
     names = folder.names()

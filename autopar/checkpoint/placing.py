@@ -63,6 +63,10 @@ def cast_into(out: np.ndarray, block: np.ndarray, path: str) -> None:
             lost = ~np.isfinite(out)
             if lost.any():
                 lost &= np.isfinite(block)
+            if np.isfinite(np.float32("inf").astype(out.dtype)):  # fp4 and fp6 have no infinity or NaN, and saturate
+                limits = jnp.finfo(out.dtype)
+                half_step = float(limits.eps) * 2.0 ** (limits.maxexp - 2)
+                lost = ~(np.abs(block.astype(np.float64)) < float(limits.max) + half_step)
         else:
             lost = (out.astype(block.dtype) != block) | ((out < 0) != (block < 0))
     if lost.any():
@@ -75,6 +79,11 @@ def make_leaf(request: Request, blocks: Sequence[np.ndarray]) -> Any:
         return blocks[0]
     if isinstance(like, np.generic):
         return blocks[0][()]
+    if isinstance(like, str):
+        try:
+            return blocks[0].tobytes().decode(errors="surrogatepass")
+        except UnicodeDecodeError:
+            raise CheckpointError(f"{request.path} is a string in the target, but no text in the checkpoint") from None
     if not _for_jax(request):
         return blocks[0].item()
     array = _on_devices(request, blocks)

@@ -27,8 +27,8 @@ def save(
 
     Args:
         path: A local folder, or an fsspec URL.
-        tree: Its leaves are JAX or NumPy arrays, PRNG keys and Python numbers. Functions, such as an Equinox model's
-            activations, are code and are not stored. Any other leaf is an error.
+        tree: Its leaves are JAX or NumPy arrays, PRNG keys, Python numbers and strings. Functions, such as an Equinox
+            model's activations, are code and are not stored. Any other leaf is an error.
         info: Any JSON, such as the epoch and batch. `inspect(path).info` gives it back.
         background: Return as soon as the arrays are copied to the host. They may then be changed or donated.
         timeout: The seconds that a process waits for the others, once it has written its own share.

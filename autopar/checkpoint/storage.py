@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import glob
 import os
 import posixpath
 import re
@@ -17,6 +18,7 @@ from autopar.errors import AutoparError, CheckpointError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
+_URL_AS_PATH = re.compile(r"[a-zA-Z][\w+.-]+:/(?!/)")  # what pathlib makes of a URL
 
 
 class Folder(ABC):
@@ -127,6 +129,10 @@ def _text(path: PathLike) -> str:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise CheckpointError(f"a checkpoint's place is a path or a URL, not {path!r:.80}")
+    if _URL_AS_PATH.match(text):
+        raise CheckpointError(
+            f"{text} would be a local folder; give a URL as a string, since pathlib drops a slash of its '://'"
+        )
     return text.removeprefix("file://")
 
 
@@ -284,8 +290,13 @@ class _Remote(Folder):
                 file.write(memoryview(piece))
 
     def rename(self, name: str, new_name: str) -> None:
+        old, new = self._key(name), self._key(new_name)
         with self._trying("write", new_name):
-            self._fs.mv(self._key(name), self._key(new_name))
+            if glob.has_magic(old):  # mv would take "run[1]" for a pattern
+                self._fs.cp_file(old, new)
+                self._fs.rm_file(old)
+            else:
+                self._fs.mv(old, new)
 
     def replace(self, name: str, data: bytes, temporary: str | None = None) -> None:
         # An object store shows an object whole or not at all, and has no rename.

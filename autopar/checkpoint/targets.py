@@ -86,7 +86,8 @@ def match(
 ) -> dict[str, Request]:
     """A request for each leaf of `wanted` that is to be read. `names` gives the stored path for a wanted one."""
     requests, problems = {}, []
-    arrays = {path: leaf for path, leaf in wanted.items() if _holds_numbers(leaf)}
+    # Other formats hold no strings, so one that is not stored is a setting of the target's, like a function.
+    arrays = {p: leaf for p, leaf in wanted.items() if _holds_numbers(leaf) or (isinstance(leaf, str) and p in names)}
     for path, leaf in arrays.items():
         if path in names:
             try:
@@ -118,6 +119,12 @@ def _holds_numbers(leaf: Any) -> bool:
 def _request(path: str, stored: LeafInfo, like: Any, cast: bool) -> Request:
     if isinstance(like, jax.core.Tracer):
         raise CheckpointError("is being traced; load outside jit")
+    if isinstance(like, str):
+        if stored.dtype != np.uint8 or len(stored.shape) != 1:
+            raise CheckpointError(
+                f"is {stored.dtype}{list(stored.shape)} in the checkpoint, but a string in the target"
+            )
+        return Request(path, stored, stored.dtype, [_everything(stored.shape)], like)
     if not hasattr(like, "dtype"):
         return _scalar_request(path, stored, like, cast)
     shape, dtype, key_impl = tuple(like.shape), like.dtype, None
@@ -138,6 +145,9 @@ def _request(path: str, stored: LeafInfo, like: Any, cast: bool) -> Request:
     # An uncommitted array stays so: jit moves it to wherever the other arguments are.
     free = isinstance(like, jax.Array) and not like.committed and like.sharding.device_set == {jax.local_devices()[0]}
     sharding = None if free else like.sharding
+    # Under `jax.set_mesh`, `eval_shape` gives shardings that stand for that mesh.
+    if isinstance(sharding, NamedSharding) and sharding.mesh == jax.sharding.get_abstract_mesh():
+        sharding = NamedSharding(jax.sharding.get_mesh(), sharding.spec)
     boxes = [_everything(shape)] if sharding is None else _local_boxes(sharding, shape)
     return Request(path, stored, dtype, boxes, like, sharding, key_impl)
 

@@ -199,9 +199,15 @@ def _manifest_is_ours(folder: Folder) -> bool:
     """A damaged one counts, or nothing could be saved over it."""
     head = bytearray(min(folder.size(MANIFEST), 64))
     folder.read_into(MANIFEST, 0, head)
-    return b'"format":"autopar"' in head or any(
-        _OURS.fullmatch(name) and name.endswith(".safetensors") for name in folder.names()
-    )
+    if b'"format":"autopar"' in head:
+        return True
+    if not any(_OURS.fullmatch(name) and name.endswith(".safetensors") for name in folder.names()):
+        return False
+    try:
+        document = json.loads(folder.read(MANIFEST, MANIFEST_LIMIT))
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(document, dict) and document.keys() >= {"chunk_bytes", "leaves"}
 
 
 def _assemble(leaves: Mapping[str, LeafInfo], shares: Sequence[Written], info: Any) -> Manifest:

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from autopar.checkpoint.data_files import THREADS, Part, slabs
+from autopar.checkpoint.data_files import THREADS, Part
+from autopar.checkpoint.pieces import box_shape, slabs
 from autopar.checkpoint.source import Source
 from autopar.checkpoint.storage import PathLike, open_folder
 from autopar.checkpoint.tensor_files import DTYPES
@@ -41,10 +42,10 @@ def write_source(
 
     def pieces(name: str, start: Shape, shape: Shape) -> Iterator[np.ndarray]:
         dtype = source.leaves[name].dtype
-        for slab in slabs(shape, dtype.itemsize, limit) if math.prod(shape) else ():
-            out = np.empty([part.stop - part.start for part in slab], dtype)
-            box = tuple(slice(at + part.start, at + part.stop) for at, part in zip(start, slab, strict=True))
-            source.read(name, [box], [out])
+        block = tuple(slice(at, at + length) for at, length in zip(start, shape, strict=True))
+        for slab in slabs(block, limit // dtype.itemsize):
+            out = np.empty(box_shape(slab), dtype)
+            source.read(name, [slab], [out])
             yield out
 
     leaves, parts = {}, []

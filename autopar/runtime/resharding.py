@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
@@ -26,7 +25,7 @@ from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh, as_process_mes
 from autopar.runtime.moves import follow_route
 from autopar.runtime.placement import place, private_copy, shard_tensor
 from autopar.runtime.traced_moves import move_under_jit
-from autopar.runtime.transfers import transfer
+from autopar.runtime.transfers import on_bits, transfer
 
 _MOVABLE: Any = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
@@ -55,16 +54,34 @@ def reshard(tree: Any, specs: Any, *, donate: bool = False) -> Any:
     pairs = [(leaf, target) for (_, leaf), target in zip(named, targets, strict=True)]
     if is_tracing():
         return structure_of(tree).unflatten(leaf if to is None else _traced(leaf, to) for leaf, to in pairs)
-    uses, results, staying = Counter(id(leaf) for leaf, _ in pairs), [], set()
+    spent, results = _spent_after(pairs) if donate else {}, []
     with jax.set_mesh(None):
-        for leaf, target in pairs:
+        for index, (leaf, target) in enumerate(pairs):
             results.append(leaf if target is None else _move(leaf, target))
-            uses[id(leaf)] -= 1
-            if results[-1] is leaf:
-                staying.add(id(leaf))
-            if donate and isinstance(leaf, jax.Array) and not uses[id(leaf)] and id(leaf) not in staying:
-                leaf.delete()
+            for array in spent.get(index, ()):
+                array.delete()
     return structure_of(tree).unflatten(results)
+
+
+def _spent_after(pairs: Sequence[tuple[Any, NamedSharding | None]]) -> dict[int, list[jax.Array]]:
+    """The arrays that may be deleted once the leaf at an index has moved.
+
+    Distinct arrays can share buffers, as `device_put` leaves them, and deleting one then deletes the other.
+    """
+    live = {i: leaf for i, (leaf, _) in enumerate(pairs) if isinstance(leaf, jax.Array) and not leaf.is_deleted()}
+    buffers = {
+        i: [id(leaf), *((shard.device, shard.data.unsafe_buffer_pointer()) for shard in leaf.addressable_shards)]
+        for i, leaf in live.items()
+    }
+    last_use: dict[Any, int] = {}
+    for index, leaf in live.items():
+        stays = pairs[index][1] is None or leaf.sharding == pairs[index][1]
+        for buffer in buffers[index]:
+            last_use[buffer] = max(last_use.get(buffer, 0), len(pairs) if stays else index)
+    spent: dict[int, list[jax.Array]] = {}
+    for index, leaf in live.items():
+        spent.setdefault(max(last_use[buffer] for buffer in buffers[index]), []).append(leaf)
+    return spent
 
 
 def _target(leaf: Any, spec: Any) -> NamedSharding:
@@ -73,6 +90,8 @@ def _target(leaf: Any, spec: Any) -> NamedSharding:
     is_live = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     if is_live and leaf.is_deleted():
         raise SpecError("it was deleted, probably by donation")
+    if isinstance(leaf, int) and not (limits := np.iinfo(jax.typeof(0).dtype)).min <= leaf <= limits.max:
+        raise SpecError(f"{leaf} does not fit JAX's {limits.dtype}; give it the spec None")
     if isinstance(leaf, np.ndarray | np.generic) and jax.typeof(leaf).dtype != leaf.dtype:
         raise SpecError(f"JAX would round its {leaf.dtype} values; cast them, or enable x64")
     mesh: Any
@@ -118,12 +137,17 @@ def _move(leaf: Any, target: NamedSharding) -> jax.Array:
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(_move(jax.random.key_data(leaf), target), impl=jax.random.key_impl(leaf))
     source = leaf.sharding
+    if isinstance(source, NamedSharding) and source.spec.unreduced:
+        return _move(jax.sharding.reshard(leaf, source.update(spec=source.spec.update(unreduced=frozenset()))), target)
+    if leaf.weak_type and not leaf.ndim and leaf.is_fully_addressable and target.is_fully_addressable:
+        return jax.device_put(leaf, target, may_alias=False)  # stays weak, or the user's step would promote otherwise
     if not leaf.size:
         return place([np.zeros(leaf.shape, leaf.dtype)], [target])[0]
     if not isinstance(source, NamedSharding) and leaf.is_fully_addressable and not target.is_fully_addressable:
         return private_copy(place([leaf], [target])[0])  # each process holds the global value
-    default = target.with_memory_kind(target.mesh.devices.flat[0].default_memory().kind)
-    if target != default:
+    if source != (default := _in_default_memory(source)):
+        return _move(jax.device_put(leaf, default, may_alias=False), target)
+    if target != (default := _in_default_memory(target)):
         return jax.device_put(_move(leaf, default), target, may_alias=False)
     if (
         isinstance(source, NamedSharding)
@@ -132,6 +156,11 @@ def _move(leaf: Any, target: NamedSharding) -> jax.Array:
     ):
         return _by_route(leaf, source, target, fine)
     return transfer(leaf, target)
+
+
+def _in_default_memory(sharding: Any) -> Any:
+    kind = next(iter(sharding.addressable_devices or jax.local_devices())).default_memory().kind
+    return sharding if sharding.memory_kind == kind else sharding.with_memory_kind(kind)
 
 
 def _common_refinement(first: Shape, second: Shape) -> Shape | None:
@@ -177,4 +206,5 @@ def _router(mesh: Mesh, shape: Shape, before: Layout, after: Layout) -> Callable
         return lambda array: array
     axes = ProcessMesh.from_shape(dict(mesh.shape))
     specs: dict[str, Any] = {"in_specs": _sharding(mesh, before).spec, "out_specs": _sharding(mesh, after).spec}
-    return jax.jit(jax.shard_map(lambda block: follow_route(block, route, axes), mesh=mesh, check_vma=False, **specs))
+    move = on_bits(lambda block: follow_route(block, route, axes))
+    return jax.jit(jax.shard_map(move, mesh=mesh, check_vma=False, **specs))

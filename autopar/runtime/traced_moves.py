@@ -13,6 +13,7 @@ from autopar.graph.importing import LEFT_TO_THE_PLANNER
 from autopar.mesh.dist_spec import DistSpec, layout_of
 from autopar.mesh.least_peak import least_peak_route
 from autopar.runtime.moves import follow_route
+from autopar.runtime.transfers import on_bits
 
 
 def move_under_jit(array: Any, target: NamedSharding) -> Any:
@@ -39,7 +40,7 @@ def _mover(target: NamedSharding, ndim: int) -> Callable[[Any], Any]:
             return mesh, lambda block: block, result.sharding, (result.sharding,)  # XLA finds its own way
         before, after = (DistSpec.from_sharding(sharding, ndim) for sharding in (source, goal))
         route = least_peak_route(operand.shape, after.mesh.shape, layout_of(before), layout_of(after))
-        return mesh, lambda block: follow_route(block, route, after.mesh), goal, (source,)
+        return mesh, on_bits(lambda block: follow_route(block, route, after.mesh)), goal, (source,)
 
     routed: Any = custom_partitioning(lambda array: array)
     # No factor is shared, so neither side's sharding spreads to the other.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -24,6 +26,28 @@ def transfer(array: jax.Array, target: NamedSharding) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, target, blocks, dtype=array.dtype)
 
 
+def on_bits(move: Callable[..., Any]) -> Callable[..., Any]:
+    """`move`, with narrow floats as integers. XLA:CPU widens them even to copy them, which changes the bits of NaNs."""
+
+    def moved(*blocks: Any) -> Any:
+        dtype = blocks[0].dtype
+        if not jnp.issubdtype(dtype, jnp.floating) or (bits := jnp.finfo(dtype).bits) not in (8, 16):
+            return move(*blocks)
+        return lax.bitcast_convert_type(move(*(lax.bitcast_convert_type(b, f"uint{bits}") for b in blocks)), dtype)
+
+    return moved
+
+
+@partial(jax.jit, static_argnums=2)
+def _cut(block: jax.Array, start: list[int], shape: Shape) -> jax.Array:
+    return on_bits(lambda bits: lax.dynamic_slice(bits, start, shape))(block)
+
+
+@partial(jax.jit, static_argnums=1)
+def _join(pieces: list[jax.Array], dim: int) -> jax.Array:
+    return on_bits(lambda *bits: lax.concatenate(bits, dim))(*pieces)
+
+
 def _corners(sharding: Any, shape: Shape) -> dict[Any, _Corner]:
     return {device: tuple(s.start or 0 for s in index) for device, index in sharding.devices_indices_map(shape).items()}
 
@@ -42,11 +66,12 @@ def _by_pieces(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
             replicas = holders[origin]
             data = replicas[device] if device in replicas else list(replicas.values())[turn % len(replicas)]
             low, high = np.subtract(corner, origin).clip(0), np.minimum(np.subtract(corner, origin) + new, old)
-            piece = data if tuple(high - low) == old else lax.dynamic_slice(data, low.tolist(), (high - low).tolist())
+            shape = tuple((high - low).tolist())
+            piece = data if shape == old else _cut(data, low.tolist(), shape)
             pieces.append(jax.device_put(piece, device, may_alias=False))
         for dim in reversed(range(array.ndim)):
-            run = len(starts[dim])
-            pieces = [lax.concatenate(pieces[i : i + run], dim) for i in range(0, len(pieces), run)]
+            if (run := len(starts[dim])) > 1:
+                pieces = [_join(pieces[i : i + run], dim) for i in range(0, len(pieces), run)]
         blocks += pieces
     return blocks
 
@@ -60,6 +85,7 @@ def _round_a_ring(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
     sources, goals = (np.array([side.get(d, (0,) * array.ndim) for d in devices], np.int32) for side in (held, wanted))
     has_data = np.array([device in held for device in devices])
 
+    @on_bits
     def visit(stack: jax.Array) -> jax.Array:
         me = lax.axis_index("ring")
 
@@ -78,7 +104,7 @@ def _round_a_ring(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
             passed = lax.ppermute(block, "ring", [(i, (i + 1) % count) for i in range(count)])
             return passed, jnp.where(inside, part, result)
 
-        return lax.fori_loop(0, count, step, (stack[0], jnp.zeros(new, array.dtype)))[1][None]
+        return lax.fori_loop(0, count, step, (stack[0], jnp.zeros(new, stack.dtype)))[1][None]
 
     spread = PartitionSpec("ring")
     own = {shard.device: shard.data[None] for shard in array.addressable_shards}

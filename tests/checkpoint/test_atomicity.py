@@ -117,6 +117,14 @@ def test_other_peoples_files_are_never_touched(tmp_path):
     assert len(names(tmp_path)) == 4 and all((tmp_path / name).read_text() == "{}" for name in theirs)
 
 
+def test_another_programs_manifest_stays_even_beside_our_leftovers(tmp_path):
+    checkpoint.save(tmp_path, 1)
+    (tmp_path / "manifest.json").write_text('{"name": "an app"}')
+    with pytest.raises(CheckpointError, match="is not autopar's"):
+        checkpoint.save(tmp_path, 2)
+    assert (tmp_path / "manifest.json").read_text() == '{"name": "an app"}'
+
+
 def test_a_damaged_checkpoint_can_be_saved_over(tmp_path):
     checkpoint.save(tmp_path, 1)
     (tmp_path / "manifest.json").write_bytes(b"")
@@ -142,6 +150,17 @@ def test_a_background_save_is_safe_against_donation_and_change(tmp_path, gate):
     handle.wait()
     assert not any(array.any() for array in checkpoint.load(tmp_path).values())
     assert checkpoint.inspect(tmp_path).info == {"step": 0}
+
+
+def test_a_load_waits_for_a_background_save_to_its_folder_and_no_other(tmp_path, gate):
+    gate.set()
+    for name in "ab":
+        checkpoint.save(tmp_path / name, 1)
+    gate.clear()
+    handle = checkpoint.save(tmp_path / "a", 2, background=True)
+    assert checkpoint.load(tmp_path / "b", 0) == 1 and not handle.done()
+    threading.Timer(0.1, gate.set).start()
+    assert checkpoint.load(tmp_path / "a", 0) == 2
 
 
 def test_a_background_failure_reaches_wait_or_else_the_next_save(tmp_path, monkeypatch):

@@ -137,3 +137,9 @@ def test_all_that_paddle_cannot_express_is_listed(tmp_path):
 def test_bad_input(export, source, options, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         export(tmp_path, source, **options)
+
+
+def test_a_url_with_brackets_is_no_pattern(tmp_path):
+    url = f"memory://{tmp_path.name}/run[1]/model.safetensors"
+    checkpoint.export_safetensors(url, FLAT)
+    assert checkpoint.load(url).keys() == FLAT.keys()

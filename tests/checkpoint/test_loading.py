@@ -256,3 +256,19 @@ def test_orbax_restores_into_the_arguments_of_a_plan(saved, tmp_path):
     for restored in (theirs, checkpoint.load(saved(params), plan.abstract_args[0])):
         assert restored["w"].sharding == plan.in_shardings[0]["w"]
         assert plan(restored, W) == (W @ W).sum()
+
+
+def test_a_target_from_eval_shape_under_an_ambient_mesh(saved):
+    path, mesh = saved(W), jax.make_mesh((2, 4), ("x", "y"))
+    with jax.set_mesh(mesh):
+        loaded = checkpoint.load(path, jax.eval_shape(lambda: jnp.zeros(W.shape, out_sharding=P("y"))))
+    assert loaded.sharding.is_equivalent_to(NamedSharding(mesh, P("y")), 2)
+    np.testing.assert_array_equal(loaded, W)
+
+
+@pytest.mark.parametrize("value", [7.5, -np.inf, np.nan])
+def test_a_cast_to_a_float_that_saturates(saved, value):
+    target = np.zeros(2, jnp.float4_e2m1fn)
+    assert checkpoint.load(saved(np.float32([6.9, -1.4])), target, cast=True).tolist() == [6, -1.5]
+    with pytest.raises(CheckpointError, match="wider dtype"):
+        checkpoint.load(saved(np.float32([1, value])), target, cast=True)

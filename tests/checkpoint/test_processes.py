@@ -109,9 +109,10 @@ def fail_in_every_way(folder):
 
     attempt(mixed_tree(1))
     new = mixed_tree(2)
-    attempt(new | {"extra": "text" if me else 1})
+    attempt(new | {"extra": b"text" if me else 1})
     attempt(new | {"extra": np.zeros(me)})
     attempt(new | {"extra": me})
+    attempt(new | {"extra": np.append(np.zeros(2**18), me)})
     attempt(new, where=Path(folder, "apart") if me else path)
     attempt(new, on_data=full if me else None, background=True)
     attempt(new, on_data=None if me else full)
@@ -123,8 +124,9 @@ def test_no_failure_or_death_of_one_process_commits(tmp_path):
     run_processes(fail_in_every_way, str(tmp_path), check=False)
     expected = [
         ("'saved'", "'saved'"),
-        ("[1] could not start", "'extra' is a str"),
+        ("[1] could not start", "'extra' is a bytes"),
         ("[1] differ", "[1] differ"),
+        ("different values", "different values"),
         ("different values", "different values"),
         ("does not see the same", "did not commit"),
         ("No space left", "No space left"),

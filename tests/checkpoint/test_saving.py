@@ -6,6 +6,7 @@ import json
 import sys
 import tracemalloc
 from collections import OrderedDict
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,28 @@ def test_an_equinox_model(tmp_path):
     assert eqx.tree_equal(checkpoint.load(tmp_path, other), model)
 
 
+def test_an_equinox_model_with_strings_is_saved_and_exported(tmp_path):
+    eqx = pytest.importorskip("equinox")
+    model, other = (eqx.nn.BatchNorm(2, axis_name=name, mode="batch") for name in ("batch", "other"))
+    model, other = ([eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(i)), m.axis_name] for i, m in enumerate((model, other)))
+    checkpoint.save(tmp_path / "c", model)
+    checkpoint.export_safetensors(tmp_path / "m.safetensors", model)
+    assert eqx.tree_equal(checkpoint.load(tmp_path / "c", other), model)
+    assert eqx.tree_equal(
+        checkpoint.load(tmp_path / "m.safetensors", other, rename=lambda p: p.replace(".", "/")), model
+    )
+
+
+def test_strings_come_back_and_one_that_is_not_stored_is_kept(tmp_path):
+    checkpoint.save(tmp_path, {"name": "é\ud800", "empty": "", "w": np.ones(2), "raw": np.array([255], np.uint8)})
+    target = {"name": "x", "empty": "x", "w": np.zeros(2), "raw": np.zeros(1, np.uint8), "setting": "mine"}
+    loaded = checkpoint.load(tmp_path, target)
+    assert (loaded["name"], loaded["empty"], loaded["setting"]) == ("é\ud800", "", "mine")
+    for name in ("w", "raw"):
+        with pytest.raises(CheckpointError, match=f"{name} is .*a string in the target"):
+            checkpoint.load(tmp_path, target | {name: ""})
+
+
 def test_every_leaf_that_cannot_be_stored_is_named_and_nothing_is_made(tmp_path):
     class Unregistered:
         def __call__(self): ...
@@ -99,7 +122,9 @@ def test_every_leaf_that_cannot_be_stored_is_named_and_nothing_is_made(tmp_path)
     gone = jnp.ones(2)
     gone.delete()
     bad = {
-        "text": "adam",
+        "bytes": b"adam",
+        "jitted": jax.jit(Unregistered()),
+        "method": np.ones(2).dot,
         "model": Unregistered(),
         "bound": functools.partial(np.add, np.ones(2)),
         "gone": gone,
@@ -119,6 +144,8 @@ def test_every_leaf_that_cannot_be_stored_is_named_and_nothing_is_made(tmp_path)
     ("call", "message"),
     [
         (lambda path: checkpoint.save({"w": 1}, path), "cannot be saved"),
+        (lambda path: checkpoint.save(path, jnp.tanh), "holds no arrays"),
+        (lambda path: checkpoint.save(Path("memory://bucket/run"), 1), "pathlib drops a slash"),
         (lambda path: checkpoint.save(None, 1), "a path or a URL"),
         (lambda path: checkpoint.save(path, 1, info={"a": np.ones(3)}), "not JSON"),
         (lambda path: checkpoint.save(path, 1, timeout=0), "positive number"),

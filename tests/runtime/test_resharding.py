@@ -13,6 +13,7 @@ import autopar as ap
 from autopar.mesh.dist_spec import spec_of
 from autopar.mesh.layout import Layout, ways
 from autopar.mesh.least_peak import _all_layouts, least_peak_route
+from autopar.runtime.transfers import _round_a_ring
 from benchmarks.workloads import WORKLOADS
 from tests.processes import run_processes
 from tests.workloads import FREE_LINKS
@@ -88,6 +89,51 @@ def test_trees_of_keys_scalars_host_arrays_and_empty_ones():
     np.testing.assert_array_equal(moved["a"], moved["b"])
     assert (int(moved["n"]), moved["empty"].shape) == (3, (0, 2))
     assert ap.reshard(moved["b"], P()).is_fully_replicated
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e5m2])
+def test_every_bit_pattern_of_a_narrow_float_survives(dtype):
+    whole = np.arange(2**16).astype(f"u{np.dtype(dtype).itemsize}").view(dtype).reshape(16, 64, 64)
+    placed, apart = jax.device_put(whole, HARD[0].sharding()), ap.DistSpec(ap.ProcessMesh([6, 1]), [-1, 0, -1])
+    assert_placed(ap.reshard(placed, HARD[1]), HARD[1], whole)
+    assert_placed(ap.reshard(placed, apart), apart, whole)
+    assert np.asarray(jax.jit(lambda x: ap.reshard(x, HARD[1]))(placed)).tobytes() == whole.tobytes()
+    ringed = _round_a_ring(placed, apart.sharding())
+    assert [np.asarray(block).tobytes() for block in ringed] == [whole[:, 32:].tobytes(), whole[:, :32].tobytes()]
+
+
+@pytest.mark.parametrize("stays", [False, True])
+def test_donating_an_array_spares_another_that_shares_its_buffers(stays):
+    first = jax.device_put(jnp.array(CUBE), HARD[0].sharding()) + 0
+    twin = jax.make_array_from_single_device_arrays(
+        first.shape, first.sharding, [shard.data for shard in first.addressable_shards]
+    )
+    for moved in ap.reshard([first, twin], [HARD[1], None if stays else HARD[1]], donate=True):
+        np.testing.assert_array_equal(moved, CUBE)
+    assert first.is_deleted() != stays
+
+
+def test_weak_types_stay_and_large_integers_are_refused():
+    everywhere = ap.DistSpec(MESH, [])
+    assert ap.reshard(jnp.asarray(0.5), everywhere).weak_type
+    with pytest.raises(ap.SpecError, match="does not fit JAX's int32"):
+        ap.reshard(2**31, everywhere)
+
+
+def test_a_pending_sum_is_added():
+    mesh = jax.make_mesh((2, 4), ("y", "x"))
+    with jax.set_mesh(mesh):
+        left, right = jax.device_put(CUBE[0], P(None, "x")), jax.device_put(np.eye(16, dtype="f4"), P("x"))
+        pending = jnp.einsum("ij,jk->ik", left, right, out_sharding=P(None, None, unreduced={"x"}))
+    for spec in (ap.DistSpec(MESH, ["y", -1]), ap.DistSpec(ap.ProcessMesh([6, 1]), [0, -1])):
+        assert_placed(ap.reshard(pending, spec), spec, CUBE[0])
+
+
+def test_to_and_from_host_memory():
+    offloaded = HARD[0].sharding().with_memory_kind("pinned_host")
+    moved = ap.reshard(jax.device_put(CUBE, HARD[1].sharding()), offloaded)
+    assert moved.sharding == offloaded
+    assert_placed(ap.reshard(moved, HARD[1]), HARD[1], CUBE)
 
 
 def test_from_one_plans_state_to_anothers():
