@@ -1,7 +1,7 @@
 """Plan a training step for a mesh, and say what it costs. It needs no devices.
 
-TARGET is a built-in model; a Hugging Face config.json of the Llama or GPT-2 family, or its folder; or module:function or
-file.py:function, where the function returns (step, args) with args as arrays or ShapeDtypeStructs. All figures are
+TARGET is a built-in model; a Hugging Face config.json of the Llama or GPT-2 family, or its folder; or module:function
+or file.py:function, where the function returns (step, args) with args as arrays or ShapeDtypeStructs. All figures are
 modelled, not measured.
 """
 
@@ -152,9 +152,8 @@ def _check_machine(settings: dict[str, Any]) -> None:
             f"this machine has {jax.device_count()} of the {count} devices, so say what they are: "
             f"add --hardware with one of {', '.join(PRESETS)}, or a .toml file"
         )
-    if hardware is not None and count is None:
-        if resolve_hardware(hardware, 1).platform != jax.default_backend():
-            raise AutoparError("say how many devices to plan for: add --devices N, or --mesh")
+    if hardware is not None and count is None and resolve_hardware(hardware, 1).platform != jax.default_backend():
+        raise AutoparError("say how many devices to plan for: add --devices N, or --mesh")
 
 
 def _donated(workload: Workload, settings: dict[str, Any], is_refused: bool) -> tuple[int, ...]:

@@ -105,7 +105,7 @@ def _from_function(target: str, sizes: Sizes) -> Workload:
         raise AutoparError(f"{target} gives {len(args)} arguments, but its step takes {inspect.signature(step)}")
     if isinstance(step, Parallelized):
         form, _ = step._bind(tuple(args), {})
-        return Workload(form.fn, tuple(args), form.options)
+        return Workload(form._fn, tuple(args), form._options)
     return Workload(step, tuple(args))
 
 
