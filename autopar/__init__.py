@@ -1,40 +1,63 @@
 """Automatic SPMD planning for JAX: write a step for one device, and run it on a mesh."""
 
-from autopar import checkpoint, optim
-from autopar.cost.hardware import Hardware
-from autopar.errors import AutoparError, CheckpointError, PlanError, SpecError
-from autopar.graph.rules.custom import register_rule
-from autopar.graph.spec_trees import Rules
-from autopar.mesh.dist_spec import DistSpec
-from autopar.mesh.process_mesh import ProcessMesh
-from autopar.optim.reductions import all_reduce
-from autopar.optim.replicas import broadcast_parameters
-from autopar.planning.decorator import parallelize
-from autopar.planning.entry import complete, plan
-from autopar.planning.plans import Plan
-from autopar.runtime.placement import shard_tensor
-from autopar.runtime.processes import initialize
-from autopar.runtime.resharding import reshard
+import importlib
+import typing
 
-__all__ = [
-    "AutoparError",
-    "CheckpointError",
-    "DistSpec",
-    "Hardware",
-    "Plan",
-    "PlanError",
-    "ProcessMesh",
-    "Rules",
-    "SpecError",
-    "all_reduce",
-    "broadcast_parameters",
-    "checkpoint",
-    "complete",
-    "initialize",
-    "optim",
-    "parallelize",
-    "plan",
-    "register_rule",
-    "reshard",
-    "shard_tensor",
-]
+# Each name is imported at its first use, so a script that only reads a checkpoint never loads the planner.
+_PACKAGES = ("checkpoint", "optim")
+_HOMES = {
+    "AutoparError": "autopar.errors",
+    "CheckpointError": "autopar.errors",
+    "DistSpec": "autopar.mesh.dist_spec",
+    "Hardware": "autopar.cost.hardware",
+    "Plan": "autopar.planning.plans",
+    "PlanError": "autopar.errors",
+    "ProcessMesh": "autopar.mesh.process_mesh",
+    "Rules": "autopar.graph.spec_trees",
+    "SpecError": "autopar.errors",
+    "all_reduce": "autopar.optim.reductions",
+    "broadcast_parameters": "autopar.optim.replicas",
+    "complete": "autopar.planning.entry",
+    "initialize": "autopar.runtime.processes",
+    "parallelize": "autopar.planning.decorator",
+    "plan": "autopar.planning.entry",
+    "register_rule": "autopar.graph.rules.custom",
+    "reshard": "autopar.runtime.resharding",
+    "shard_tensor": "autopar.runtime.placement",
+}
+
+__all__ = [*_HOMES, *_PACKAGES]
+
+if typing.TYPE_CHECKING:  # editors and type checkers read these; a test keeps them the same as the table
+    from autopar import checkpoint as checkpoint
+    from autopar import optim as optim
+    from autopar.cost.hardware import Hardware as Hardware
+    from autopar.errors import AutoparError as AutoparError
+    from autopar.errors import CheckpointError as CheckpointError
+    from autopar.errors import PlanError as PlanError
+    from autopar.errors import SpecError as SpecError
+    from autopar.graph.rules.custom import register_rule as register_rule
+    from autopar.graph.spec_trees import Rules as Rules
+    from autopar.mesh.dist_spec import DistSpec as DistSpec
+    from autopar.mesh.process_mesh import ProcessMesh as ProcessMesh
+    from autopar.optim.reductions import all_reduce as all_reduce
+    from autopar.optim.replicas import broadcast_parameters as broadcast_parameters
+    from autopar.planning.decorator import parallelize as parallelize
+    from autopar.planning.entry import complete as complete
+    from autopar.planning.entry import plan as plan
+    from autopar.planning.plans import Plan as Plan
+    from autopar.runtime.placement import shard_tensor as shard_tensor
+    from autopar.runtime.processes import initialize as initialize
+    from autopar.runtime.resharding import reshard as reshard
+else:
+
+    def __getattr__(name: str) -> typing.Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
