@@ -18,7 +18,7 @@ from autopar.checkpoint.transaction import DEFAULT_TIMEOUT, first_wrong_size, re
 from autopar.errors import CheckpointError
 from autopar.mesh.process_mesh import is_int
 
-_STEP = re.compile("step-([0-9]{8}|[1-9][0-9]{8,})")
+STEP_FOLDER = re.compile("step-([0-9]{8}|[1-9][0-9]{8,})")
 
 
 class Manager:
@@ -84,7 +84,8 @@ class Manager:
 
     def _present(self) -> list[int]:
         """Newest first, whole or not."""
-        return sorted((int(match[1]) for name in self._root.names() if (match := _STEP.fullmatch(name))), reverse=True)
+        matches = map(STEP_FOLDER.fullmatch, self._root.names())
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _whole(self, steps: list[int]) -> Iterator[int]:
         for step in steps:

@@ -7,6 +7,7 @@ import re
 
 from autopar.checkpoint.background import wait_for
 from autopar.checkpoint.foreign import open_foreign
+from autopar.checkpoint.manager import STEP_FOLDER
 from autopar.checkpoint.manifest import MANIFEST
 from autopar.checkpoint.native import NativeSource
 from autopar.checkpoint.source import Source
@@ -37,6 +38,13 @@ def open_source(path: PathLike) -> Source:
         raise CheckpointError(f"there is no checkpoint at {folder.path}: {fault}")
     if (source := open_foreign(path)) is not None:
         return source
+    if steps := [name for name in names if STEP_FOLDER.fullmatch(name)]:
+        raise CheckpointError(
+            f"{folder.path} holds the steps of a run; give one, such as {folder.locate(steps[-1])}, "
+            "or let checkpoint.Manager find the newest whole one"
+        )
+    if "_CHECKPOINT_METADATA" in names:
+        raise CheckpointError(f"{folder.path} is Orbax's; restore it with Orbax, into a plan's abstract_args")
     shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
     holds = f" (it holds {shown}, but no {MANIFEST})" if names else ""
     raise CheckpointError(

@@ -77,13 +77,14 @@ def make_leaf(request: Request, blocks: Sequence[np.ndarray]) -> Any:
     like = request.like
     if like is None or isinstance(like, np.ndarray):
         return blocks[0]
-    if isinstance(like, np.generic):
-        return blocks[0][()]
     if isinstance(like, str):
         try:
-            return blocks[0].tobytes().decode(errors="surrogatepass")
+            text = blocks[0].tobytes().decode(errors="surrogatepass")
         except UnicodeDecodeError:
             raise CheckpointError(f"{request.path} is a string in the target, but no text in the checkpoint") from None
+        return like if text == like else text  # which keeps a member of an enum
+    if isinstance(like, np.generic):
+        return blocks[0][()]
     if not _for_jax(request):
         return blocks[0].item()
     array = _on_devices(request, blocks)

@@ -10,14 +10,16 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from autopar.checkpoint.source import Box, LeafInfo
 from autopar.errors import CheckpointError, listing
+from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
+_SPECS: Any = (Sharding, PartitionSpec, DistSpec)
 _SCALARS = (bool, int, float, complex)
 _KINDS = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating, "complex": jnp.complexfloating}
 
@@ -88,6 +90,9 @@ def match(
     requests, problems = {}, []
     # Other formats hold no strings, so one that is not stored is a setting of the target's, like a function.
     arrays = {p: leaf for p, leaf in wanted.items() if _holds_numbers(leaf) or (isinstance(leaf, str) and p in names)}
+    if specs := [path or "the root" for path, leaf in wanted.items() if isinstance(leaf, _SPECS)]:
+        advice = "give jax.ShapeDtypeStruct(shape, dtype, sharding=...), or a plan's abstract_args"
+        raise CheckpointError(listing(f"the target has specs in place of arrays; {advice}", specs))
     for path, leaf in arrays.items():
         if path in names:
             try:

@@ -17,6 +17,7 @@ from autopar.errors import SpecError, listing
 from autopar.graph.context import enclosing_mesh, is_tracing
 from autopar.graph.signature import leaves_with_paths, structure_of
 from autopar.graph.spec_trees import spread_prefix
+from autopar.graph.static_leaves import flatten_static
 from autopar.mesh.dist_spec import DistSpec, layout_of, partition_spec
 from autopar.mesh.layout import Layout, Shape
 from autopar.mesh.least_peak import least_peak_route
@@ -34,9 +35,10 @@ def reshard(tree: Any, specs: Any, *, donate: bool = False) -> Any:
     """Moves arrays to other specs or meshes, bit for bit, by the routes that need the least memory.
 
     Args:
-        tree: Arrays, on any devices or on the host.
+        tree: Arrays, on any devices or on the host. Leaves such as functions and strings stay as they are.
         specs: A tree prefix of `DistSpec`, `NamedSharding` or `Rules`, such as another plan's `in_specs[0]`. A
-            `PartitionSpec` refers to the mesh that its array is on, and None leaves a subtree where it is.
+            `PartitionSpec` refers to the mesh that its array is on, a `ShapeDtypeStruct` stands for its sharding, and
+            None leaves a subtree where it is.
         donate: Delete each array as soon as it has moved, so that the tree is never held twice. No effect under `jit`.
 
     Raises:
@@ -46,7 +48,7 @@ def reshard(tree: Any, specs: Any, *, donate: bool = False) -> Any:
     targets, problems = [], list[str]()
     for (path, leaf), spec in zip(named, spread_prefix(specs, tree, "the tree", problems), strict=False):
         try:
-            targets.append(None if spec is None else _target(leaf, spec))
+            targets.append(None if spec is None or _is_static(leaf) else _target(leaf, spec))
         except SpecError as error:
             problems.append(f"{path or 'the array'}: {error}")
     if problems:
@@ -84,7 +86,14 @@ def _spent_after(pairs: Sequence[tuple[Any, NamedSharding | None]]) -> dict[int,
     return spent
 
 
+def _is_static(leaf: Any) -> bool:
+    """Such as a module's activation function, which has no place to move to."""
+    return not isinstance(leaf, _MOVABLE) and not flatten_static(leaf)[0]
+
+
 def _target(leaf: Any, spec: Any) -> NamedSharding:
+    if isinstance(spec, jax.ShapeDtypeStruct):
+        spec = spec.sharding
     if not isinstance(leaf, _MOVABLE):
         raise SpecError(f"it is a {type(leaf).__name__}, and no array; give it the spec None")
     is_live = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
@@ -131,7 +140,8 @@ def _traced(leaf: Any, target: NamedSharding) -> Any:
 def _move(leaf: Any, target: NamedSharding) -> jax.Array:
     """Returns `leaf` itself, or an array that shares no memory with it."""
     if not isinstance(leaf, jax.Array):
-        return place([leaf], [target])[0]
+        shares = isinstance(leaf, np.ndarray) and target.mesh.devices.flat[0].platform == "cpu"  # if it is aligned
+        return place([leaf.copy() if shares else leaf], [target])[0]
     if leaf.sharding == target:
         return leaf
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):

@@ -74,7 +74,11 @@ def test_what_is_no_checkpoint(tmp_path, folder):
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/a.txt").write_text("hello")
-    for name, fault in {"absent": "nothing is there", "empty": "empty folder", "notes": "holds a.txt"}.items():
+    checkpoint.Manager(tmp_path / "run").save(3, 1)
+    (tmp_path / "orbax").mkdir()
+    (tmp_path / "orbax/_CHECKPOINT_METADATA").touch()
+    faults = {"absent": "nothing is there", "empty": "empty folder", "notes": "holds a.txt"}
+    for name, fault in (faults | {"run": "such as .*step-00000003", "orbax": "is Orbax's"}).items():
         with pytest.raises(CheckpointError, match=fault):
             checkpoint.inspect(tmp_path / name)
     assert checkpoint.inspect(folder / MANIFEST).info == {"epoch": 1}

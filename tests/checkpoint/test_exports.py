@@ -129,7 +129,7 @@ def test_all_that_paddle_cannot_express_is_listed(tmp_path):
         (EXPORTS[0], {"a": {"b": 1}, "a.b": 2}, {}, "share a name"),
         (EXPORTS[0], {"a": np.ones(1, np.complex128)}, {}, "'a' is complex128"),
         (EXPORTS[0], {"__metadata__": 1}, {}, "header's own name"),
-        (EXPORTS[0], {"f": len}, {}, "not an array"),
+        (EXPORTS[0], {"f": len}, {}, "holds no arrays"),
         (EXPORTS[0], {"a": 1}, {"memory_limit": "lots"}, "memory_limit"),
         (EXPORTS[1], {"a": 1}, {"info": {"loss": 0.5}}, "only integers"),
     ],

@@ -272,3 +272,9 @@ def test_a_cast_to_a_float_that_saturates(saved, value):
     assert checkpoint.load(saved(np.float32([6.9, -1.4])), target, cast=True).tolist() == [6, -1.5]
     with pytest.raises(CheckpointError, match="wider dtype"):
         checkpoint.load(saved(np.float32([1, value])), target, cast=True)
+
+
+@pytest.mark.parametrize("spec", [P("x"), on((2, 4), "x"), ap.DistSpec(ap.ProcessMesh([0, 1]), [0, -1])])
+def test_specs_are_no_target_even_in_a_partial_load(saved, spec):
+    with pytest.raises(CheckpointError, match=r"specs in place of arrays.*\sw$"):
+        checkpoint.load(saved({"w": W}), {"w": spec}, partial=True)

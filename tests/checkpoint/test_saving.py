@@ -107,7 +107,7 @@ def test_an_equinox_model_with_strings_is_saved_and_exported(tmp_path):
 
 def test_strings_come_back_and_one_that_is_not_stored_is_kept(tmp_path):
     checkpoint.save(tmp_path, {"name": "é\ud800", "empty": "", "w": np.ones(2), "raw": np.array([255], np.uint8)})
-    target = {"name": "x", "empty": "x", "w": np.zeros(2), "raw": np.zeros(1, np.uint8), "setting": "mine"}
+    target = {"name": np.str_("x"), "empty": "x", "w": np.zeros(2), "raw": np.zeros(1, np.uint8), "setting": "mine"}
     loaded = checkpoint.load(tmp_path, target)
     assert (loaded["name"], loaded["empty"], loaded["setting"]) == ("é\ud800", "", "mine")
     for name in ("w", "raw"):

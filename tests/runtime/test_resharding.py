@@ -113,6 +113,27 @@ def test_donating_an_array_spares_another_that_shares_its_buffers(stays):
     assert first.is_deleted() != stays
 
 
+def test_a_host_array_can_be_reused_at_once():
+    memory = np.zeros(2**16 + 16, "f4")
+    aligned = memory[-memory.ctypes.data % 64 // 4 :][: 2**16]  # which a CPU device takes without a copy
+    moved = ap.reshard(aligned, ap.DistSpec(MESH, ["x"]))
+    aligned += 1
+    assert not np.asarray(moved).any()
+
+
+def test_functions_stay_but_an_object_full_of_arrays_is_refused():
+    class Unregistered:
+        def __init__(self):
+            self.weight = jnp.ones(2)
+
+    tree = {"w": CUBE, "activation": jax.nn.relu, "name": "mlp"}
+    moved = ap.reshard(tree, jax.ShapeDtypeStruct(CUBE.shape, CUBE.dtype, sharding=HARD[0].sharding()))
+    assert_placed(moved.pop("w"), HARD[0], CUBE)
+    assert moved == {"activation": jax.nn.relu, "name": "mlp"}
+    with pytest.raises(ap.SpecError, match="Unregistered, and no array"):
+        ap.reshard(Unregistered(), HARD[0])
+
+
 def test_weak_types_stay_and_large_integers_are_refused():
     everywhere = ap.DistSpec(MESH, [])
     assert ap.reshard(jnp.asarray(0.5), everywhere).weak_type
