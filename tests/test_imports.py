@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-CHAIN = ["errors", "units", "mesh", "graph", "program", "cost", "search"]
+CHAIN = ["errors", "units", "markup", "mesh", "graph", "program", "cost", "search"]
 UP_TO_COST = set(CHAIN[:-1])
 PLANNER = {*CHAIN, "runtime", "report"}
 LIBRARY = {*PLANNER, "planning", "pipelines", "optim", "checkpoint"}

@@ -190,6 +190,11 @@ class DistSpec:
         partial = f", partial={self._pending_names()}" if self.partial else ""
         return f"DistSpec({self._mesh!r}, {[entry or -1 for entry in self.shard_spec]}{partial})"
 
+    def _repr_html_(self) -> str:
+        from autopar.mesh.pictures import spec_html
+
+        return spec_html(self._mesh, self._layout, repr(self))
+
 
 def layout_of(spec: DistSpec) -> Layout:
     return spec._layout

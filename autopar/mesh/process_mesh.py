@@ -181,6 +181,11 @@ class ProcessMesh:
             return f"ProcessMesh({self._grid.tolist()}, {list(self._names)})"
         return f"ProcessMesh({describe(self)}; ranks {_abridged(self._ranks)})"
 
+    def _repr_html_(self) -> str:
+        from autopar.mesh.pictures import mesh_html
+
+        return mesh_html(self)
+
 
 MeshLike: TypeAlias = ProcessMesh | Mesh | AbstractMesh
 

@@ -147,6 +147,22 @@ class Plan:
             raise PlanError(f"diff compares two plans, but was given a {type(other).__name__}")
         return difference(self._outcome, other._outcome)
 
+    def to_html(self, other: Plan | None = None) -> str:
+        """The plan as one page that needs no network or, given `other`, the two side by side."""
+        from autopar.report.pictures.plan_page import plan_page
+
+        if other is not None and not isinstance(other, Plan):
+            raise PlanError(
+                f"to_html takes another plan to show beside this one, not a {type(other).__name__}; "
+                "it returns the page as a string, for you to write to a file"
+            )
+        return plan_page([(plan._trace.name, plan._outcome) for plan in (self, other) if plan is not None])
+
+    def _repr_html_(self) -> str:
+        from autopar.report.pictures.plan_page import plan_fragment
+
+        return plan_fragment(self._trace.name, self._outcome)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan's decisions as versioned JSON. The function and its data are not saved."""
         save_plan(path, self._trace, self._outcome)

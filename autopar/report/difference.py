@@ -10,13 +10,18 @@ from autopar.cost.outcome import Outcome
 from autopar.mesh.process_mesh import describe
 from autopar.report.folding import fold
 from autopar.report.recomputed import recomputed_segments
-from autopar.report.tables import table
+from autopar.report.tables import Table, table
 from autopar.report.text import show_layout
 from autopar.units import in_bytes, in_flops, in_seconds
 
 
 def difference(this: Outcome, other: Outcome) -> str:
     """The figures, specs and traffic that differ, side by side; empty if none does."""
+    found = differences(this, other)
+    return table(*found) if found.rows else ""
+
+
+def differences(this: Outcome, other: Outcome) -> Table:
     rows: list[tuple[str, str, str]] = []
     for read in (_figures, _traffic):
         ours, theirs = read(this), read(other)
@@ -29,7 +34,7 @@ def difference(this: Outcome, other: Outcome) -> str:
     paths = [path for path in before | after if before.get(path) != after.get(path)]
     pairs = [(before.get(path, "absent"), after.get(path, "absent")) for path in paths]
     rows += [(group.label, *pairs[group.members[0]]) for group in fold(paths, pairs, find_mirrors=False)]
-    return table(("", "this plan", "the other"), rows) if rows else ""
+    return Table(("", "this plan", "the other"), rows)
 
 
 _Figures = dict[str, tuple[Any, Callable[[Any], str]]]

@@ -6,18 +6,20 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from autopar.cost.outcome import Outcome
 from autopar.cost.pricing import Collective, Priced, step_seconds
 from autopar.errors import PlanError
 from autopar.graph.ir import OpKind
+from autopar.markup import printable
 from autopar.mesh.dist_spec import layout_of
 from autopar.mesh.layout import Layout
 from autopar.mesh.process_mesh import ProcessMesh, describe
 from autopar.program.steps import Compute, Control, Reshard
-from autopar.report.folding import fold
+from autopar.report.folding import Group, fold
 from autopar.report.recomputed import Recomputation, recomputed_segments
-from autopar.report.tables import table
+from autopar.report.tables import Table, table, titled
 from autopar.units import in_bytes, in_flops, in_seconds
 
 _SHOWN_COLLECTIVES = 12
@@ -27,11 +29,11 @@ def explain(name: str, outcome: Outcome) -> str:
     priced = outcome.priced
     sections = [
         _summary(name, priced) + _limit(outcome),
-        "Arguments\n" + _arguments(priced),
-        _collectives(priced),
-        _recomputed(priced),
-        _runners_up(outcome),
-        _notes(priced),
+        "Arguments\n" + arguments_table(argument_rows(priced)),
+        titled("Largest collectives", largest_collectives(priced)) or "No collectives",
+        titled("Recomputed in the backward pass", recomputed(priced)),
+        titled("Runners-up", runners_up(outcome)),
+        "\n  ".join(["Notes", *map(printable, remarks)]) if (remarks := notes(priced)) else "",
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -43,7 +45,7 @@ def explain_leaves(priced: Priced, path: str) -> str:
     chosen = [i for i, known in enumerate(paths) if f"/{path.strip('/')}/" in f"/{known}/"]
     if not chosen:
         raise PlanError(f"no argument has the path {path!r}; paths look like {paths[:3]}")
-    return _arguments(priced, chosen)
+    return arguments_table(argument_rows(priced, chosen))
 
 
 def show_layout(layout: Layout, mesh: ProcessMesh) -> str:
@@ -71,7 +73,7 @@ def _summary(name: str, priced: Priced) -> str:
     devices = f"{mesh.size:,} device{'s' * (mesh.size > 1)}"
     return "\n".join(
         [
-            f"Plan for {name} on {devices} ({describe(mesh)}), hardware: {hardware.name}",
+            printable(f"Plan for {name} on {devices} ({describe(mesh)}), hardware: {hardware.name}"),
             "Modelled, per device and step:",
             f"  time     {in_seconds(cost.seconds)} (compute {in_seconds(cost.compute_seconds)}, "
             f"communication {in_seconds(cost.communication_seconds)})",
@@ -92,7 +94,7 @@ def _limit(outcome: Outcome) -> str:
     return "\n           " + "; ".join(remarks) if remarks else ""
 
 
-def _recomputed(priced: Priced) -> str:
+def recomputed(priced: Priced) -> Table:
     alike: dict[tuple[str, ...], list[Recomputation]] = defaultdict(list)
     for segment in recomputed_segments(priced):
         what = "everything" if segment.flops else "all but matmuls"
@@ -102,10 +104,10 @@ def _recomputed(priced: Priced) -> str:
         for key, group in alike.items()
     ]
     headers = ("from", "to", "what", "segments", "matmuls", "time")
-    return "Recomputed in the backward pass\n" + table(headers, rows, numeric=headers[3:]) if rows else ""
+    return Table(headers, rows, numeric=headers[3:])
 
 
-def _runners_up(outcome: Outcome) -> str:
+def runners_up(outcome: Outcome) -> Table:
     rows = [
         (
             describe(mesh),
@@ -117,32 +119,47 @@ def _runners_up(outcome: Outcome) -> str:
         for mesh, cost in outcome.runners_up
     ]
     headers = ("mesh", "time", "traffic", "memory", "")
-    return "Runners-up\n" + table(headers, rows, numeric=headers[1:4]) if rows else ""
+    return Table(headers, rows, numeric=headers[1:4])
 
 
-def _arguments(priced: Priced, chosen: Sequence[int] | None = None) -> str:
-    program, mesh = priced.program, priced.program.mesh
-    leaves = list(zip(program.graph.arguments, program.main.inputs, strict=True))
-    leaves = leaves if chosen is None else [leaves[i] for i in chosen]
-    details = [(a.role, str(b.value), show_layout(b.layout, mesh)) for a, b in leaves]
+class ArgumentRow(NamedTuple):
+    """Leaves that are alike, as one row."""
+
+    group: Group  # its members are positions among all the arguments
+    role: str
+    array: str
+    spec: str
+    nbytes: int  # of them all, per device
+
+
+def argument_rows(priced: Priced, chosen: Sequence[int] | None = None) -> list[ArgumentRow]:
+    arguments, buffers, mesh = priced.program.graph.arguments, priced.program.main.inputs, priced.program.mesh
+    chosen = range(len(arguments)) if chosen is None else chosen
+    details = [(arguments[i].role, str(buffers[i].value), show_layout(buffers[i].layout, mesh)) for i in chosen]
     rows = []
-    for label, members, mirrors in fold([argument.path for argument, _ in leaves], details):
-        role, array, spec = details[members[0]]
-        if pinned := sum(any(axes is not None for axes in leaves[i][0].pin or ()) for i in members):
+    for group in fold([arguments[i].path for i in chosen], details):
+        role, array, spec = details[group.members[0]]
+        members = [chosen[i] for i in group.members]
+        if pinned := sum(any(axes is not None for axes in arguments[i].pin or ()) for i in members):
             spec += " pinned" if pinned == len(members) else " partly pinned"
-        size = in_bytes(sum(leaves[i][1].nbytes(mesh.shape) for i in members))
-        rows.append((label, role, "", f"as {mirrors}", size) if mirrors else (label, role, array, spec, size))
-    return table(("path", "role", "array", "spec", "per device"), rows, numeric=("per device",))
+        if group.mirrors:
+            array, spec = "", f"as {group.mirrors}"
+        size = sum(buffers[i].nbytes(mesh.shape) for i in members)
+        rows.append(ArgumentRow(group._replace(members=members), role, array, spec, size))
+    return rows
 
 
-def _collectives(priced: Priced) -> str:
+def arguments_table(rows: Sequence[ArgumentRow]) -> str:
+    cells = [(row.group.label, row.role, row.array, row.spec, in_bytes(row.nbytes)) for row in rows]
+    return table(("path", "role", "array", "spec", "per device"), cells, numeric=("per device",))
+
+
+def largest_collectives(priced: Priced) -> Table:
     mesh = priced.program.mesh
     alike: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for c in priced.collectives:
         change = " -> ".join(show_layout(layout_of(spec), mesh) for spec in (c.before, c.after))
         alike[c.kind, "*".join(c.axes), c.array, change, short_source(c.source)].append(c)
-    if not alike:
-        return "No collectives"
 
     def totals(group: Sequence[Collective]) -> tuple[str, str, str]:
         sent, seconds = sum(c.wire_bytes for c in group), sum(c.seconds for c in group)
@@ -153,7 +170,7 @@ def _collectives(priced: Priced) -> str:
     if rest := [c for _, group in ranked[_SHOWN_COLLECTIVES:] for c in group]:
         rows.append(("all others", "", "", "", *totals(rest), ""))
     headers = ("kind", "over", "array", "change", "count", "sent", "time", "source")
-    return "Largest collectives\n" + table(headers, rows, numeric=headers[4:7])
+    return Table(headers, rows, numeric=headers[4:7])
 
 
 def unknown_primitives(priced: Priced) -> dict[str, str]:
@@ -184,8 +201,7 @@ _CAVEATS = {
 }
 
 
-def _notes(priced: Priced) -> str:
+def notes(priced: Priced) -> list[str]:
     ops = [step.op for step, _ in priced.program.main.walk() if isinstance(step, Compute | Control)]
     caveats = [_CAVEATS[op.kind].format(short_source(op.origin.line())) for op in ops if op.kind in _CAVEATS]
-    notes = [*unknown_primitives(priced).values(), *dict.fromkeys(caveats)]
-    return "\n  ".join(["Notes", *notes]) if notes else ""
+    return [*unknown_primitives(priced).values(), *dict.fromkeys(caveats)]

@@ -1,0 +1,45 @@
+"""Where a step's time and traffic go: by mesh axis, by kind of work and by source line."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+from autopar.cost.pricing import Priced, step_seconds
+from autopar.graph.ir import Role
+from autopar.program.steps import Compute
+from autopar.report.text import short_source
+
+
+@dataclass
+class Share:
+    """Per device and step."""
+
+    compute_seconds: float = 0.0
+    communication_seconds: float = 0.0
+    wire_bytes: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
+
+
+def breakdown(priced: Priced) -> dict[str, dict[str, Share]]:
+    """The shares by "axis", "kind" and "source line". The last two each add up to the plan's cost before overlap."""
+    by_axis, by_kind, by_line = (defaultdict[str, Share](Share) for _ in range(3))
+    program, shorten = priced.program, cache(short_source)
+    for step, repeats in program.main.walk():
+        if isinstance(step, Compute) and step.op.rule and (seconds := repeats * step_seconds(step, priced.timing)):
+            kind = "matmuls" if step.op.rule.flops else "other compute"
+            by_kind[kind if step.op.recomputes is None else "recomputation"].compute_seconds += seconds
+            by_line[shorten(step.op.origin.line()) or "<unknown>"].compute_seconds += seconds
+    for c in priced.collectives:
+        for share in (by_axis["*".join(c.axes)], by_kind[c.kind], by_line[shorten(c.source)]):
+            share.communication_seconds += c.seconds
+            share.wire_bytes += c.wire_bytes
+    for argument, buffer in zip(program.graph.arguments, program.main.inputs, strict=True):
+        if argument.role is Role.INPUT:
+            for share in (by_kind["feeding the input"], by_line["<arguments or result>"]):
+                share.communication_seconds += priced.timing.feed_seconds(buffer.value, buffer.layout)
+    return {"axis": by_axis, "kind": by_kind, "source line": by_line}

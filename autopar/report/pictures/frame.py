@@ -1,0 +1,56 @@
+"""What every page and notebook output shares: the style, the script, sections, tables and legends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib.resources import files
+from xml.etree.ElementTree import Element
+
+from autopar.markup import Content, render, tag
+from autopar.report.tables import Table
+
+
+def fragment(content: Content) -> str:
+    """For a notebook, whose text colour and background it takes on."""
+    return render(_root(content))
+
+
+def page(title: str, content: Content) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width,initial-scale=1"),
+        tag("link", rel="icon", href="data:,"),  # or a browser would ask a server for one
+        tag("title", title),
+    )
+    html = render(tag("html", head, tag("body", _root(content)), lang="en", class_="autopar-page"))
+    # Character references keep the page right whatever encoding it is saved in.
+    return "<!doctype html>" + html.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def section(title: str, *content: Content, is_open: bool = True) -> Element:
+    return tag("details", tag("summary", tag("h2", title)), content, class_="part", open="" if is_open else None)
+
+
+def html_table(table: Table) -> Element:
+    kinds = ["number" if header in table.numeric else None for header in table.headers]
+
+    def row(name: str, cells: Iterable[object]) -> Element:
+        return tag("tr", (tag(name, str(cell), class_=kind) for cell, kind in zip(cells, kinds, strict=True)))
+
+    body = tag("tbody", (row("td", cells) for cells in table.rows))
+    return tag("div", tag("table", tag("thead", row("th", table.headers)), body), class_="scroll")
+
+
+def legend(*entries: tuple[str, str]) -> Element:
+    """Each entry is a class of the style sheet, and what it stands for."""
+    return tag("div", (tag("span", tag("i", class_=kind), text) for kind, text in entries), class_="legend")
+
+
+def percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole if whole else 0:.3f}%"
+
+
+def _root(content: Content) -> Element:
+    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "search.js"))
+    return tag("div", tag("style", style), content, tag("script", script), class_="autopar")
