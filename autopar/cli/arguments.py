@@ -32,6 +32,8 @@ def output_file(text: str) -> Path:
     path = Path(os.path.expanduser(text)).absolute()
     if text == "-" or text.endswith(("/", os.sep)) or path.is_dir():
         raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
+    if path.suffix.lower() == ".py":  # it may be the very module that is planned
+        raise argparse.ArgumentTypeError(f"{text} is the name of a Python file; choose another")
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write {text}, as there is no folder {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -101,11 +101,15 @@ def _read_entries(path: Path) -> dict[str, Any]:
     if len(data) > _MOST_BYTES:
         raise AutoparError(f"{path} is too large for a config.json; give that file, or the folder that holds it")
     lines = text_lines(data)
+    if not any(map(str.strip, lines)):
+        raise AutoparError(f"{path} is empty")
     try:
         document = json.loads("\n".join(lines), object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
         line = lines[error.lineno - 1][max(error.colno - 40, 0) :][:80].strip()
-        raise AutoparError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}, in {line!r}") from None
+        after_comma = error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("}", "]"), error.pos)
+        cause = "a comma follows the last item" if after_comma else error.msg.removesuffix(" at")
+        raise AutoparError(f"{path} is not valid JSON: {cause} at line {error.lineno}, in {line!r}") from None
     except (ValueError, RecursionError) as error:
         raise AutoparError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, _Pairs):
@@ -199,5 +203,5 @@ def _word(value: object) -> str:
 
 
 def _shown(value: object) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."

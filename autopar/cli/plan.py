@@ -7,8 +7,10 @@ modelled, not measured.
 
 import argparse
 import json
+import re
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ from autopar.cli.terminal import activity, say
 from autopar.cli.user_code import blamed_on_user
 from autopar.cost.hardware import resolve_hardware
 from autopar.cost.presets import PRESETS
-from autopar.errors import AutoparError, PlanError
+from autopar.errors import AutoparError
 from autopar.graph.ir import Role
 from autopar.graph.tracing import Boundary, Trace
 from autopar.mesh.process_mesh import as_process_mesh, is_int
@@ -43,6 +45,13 @@ examples:
 """
 _MOST_DEVICES = 1 << 20
 _LEAST_BARE_MEMORY = 10_000
+# The library's errors advise its own keywords, and one has a table that is too long for a line.
+_REWORDINGS = {
+    "raise memory_limit=": "raise --memory",
+    r"\(donate_argnums=\)": "(leave out --no-donate)",
+    "as mesh=": "as --mesh",
+    r"(?s)\nThe largest values.*\n(?=What would help)": " ",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     output.add_argument("--html", type=output_file, metavar="FILE", help="also write a page to explore")
     output.add_argument("--save", type=output_file, metavar="FILE", help="also write the plan, for Plan.load")
-    output.add_argument("--traceback", action="store_true", help="show an error in your code in full")
+    output.add_argument("--traceback", action="store_true", help="show an error in full, with its traceback")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -97,8 +106,9 @@ def run(options: argparse.Namespace) -> int:
         settings = {**workload.options, **machine}
         _check_machine(settings)
         describe(f"Planning {options.target}")
-        donated = _donated(workload, settings, options.no_donate)
-        plan = _plan(workload, settings | {"donate_argnums": donated})
+        with _errors_reworded():
+            donated = _donated(workload, settings, options.no_donate)
+            plan = ap.plan(workload.step, *workload.args, **settings | {"donate_argnums": donated})
         if options.save:
             plan.save(options.save)
         if options.html:
@@ -121,7 +131,7 @@ def _memory(text: str) -> int:
 
 def _check_outputs(options: argparse.Namespace) -> None:
     target = Path(options.target).expanduser()
-    inputs = [target, target / "config.json", Path(options.target.rpartition(":")[0]), Path(options.hardware or "")]
+    inputs = [target, target / "config.json", Path(options.hardware or "")]
     taken = {path.expanduser().resolve(): "an input" for path in inputs}
     for option, path in (("--html", options.html), ("--save", options.save)):
         if path and (user := taken.setdefault(path.resolve(), f"given to {option}")) != f"given to {option}":
@@ -167,9 +177,11 @@ def _donated(workload: Workload, settings: dict[str, Any], is_refused: bool) -> 
     return () if is_refused else trace.donated or state
 
 
-def _plan(workload: Workload, settings: dict[str, Any]) -> ap.Plan:
+@contextmanager
+def _errors_reworded() -> Iterator[None]:
     try:
-        return ap.plan(workload.step, *workload.args, **settings)
-    except PlanError as error:
-        message = str(error).replace("raise memory_limit=", "raise --memory")
-        raise PlanError(message.replace("(donate_argnums=)", "(leave out --no-donate)")) from error
+        yield
+    except AutoparError as error:
+        for pattern, words in _REWORDINGS.items():
+            error.args = (re.sub(pattern, words, str(error)),)
+        raise

@@ -102,7 +102,7 @@ def _from_function(target: str, sizes: Sizes) -> Workload:
     if len(args) == 1 and type(args[0]) in (tuple, list) and (_accepts(step, args[0]) or not _accepts(step, args)):
         args = args[0]
     if not _accepts(step, args):
-        raise AutoparError(f"{target} gives {len(args)} arguments, but its step takes {inspect.signature(step)}")
+        raise AutoparError(f"the step of {target} takes {inspect.signature(step)}, but args holds {len(args)}")
     if isinstance(step, Parallelized):
         form, _ = step._bind(tuple(args), {})
         return Workload(form._fn, tuple(args), form._options)

@@ -70,7 +70,7 @@ def read_figures(path: Path) -> dict[str, Any]:
         problems.append(f'it lacks {", ".join(missing)}; add that, or start from a preset, as in preset = "h100"')
     if problems:
         raise PlanError(listing(f"bad hardware file {path}", problems))
-    return figures.pop("preset", {}) | {"name": path.stem} | figures
+    return figures.pop("preset", {}) | figures | {"name": figures.get("name") or path.stem}
 
 
 def format_figures(figures: Mapping[str, Any]) -> str:

@@ -7,7 +7,12 @@ from autopar.errors import SpecError, listing
 
 @pytest.mark.parametrize(
     ("argv", "expected"),
-    [(["--help"], ["demo", "Plan a small GPT"]), (["demo", "--help"], ["downloads nothing", "--steps", "--devices"])],
+    [
+        (["--help"], ["demo", "Plan a small GPT", "plan", "hardware"]),
+        (["demo", "--help"], ["downloads nothing", "--steps", "--devices"]),
+        (["plan", "--help"], ["llama3-405b", "tpu-v5p", "90% of", "\n  autopar plan llama3-8b --devices 64"]),
+        (["hardware", "--help"], ["measure", "\n  autopar hardware show h100"]),
+    ],
 )
 def test_help(argv, expected, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "400")

@@ -3,6 +3,7 @@ import pytest
 from autopar.models.catalogue import CONFIGS
 from autopar.models.training import Model
 
+# The sizes of the released checkpoints, which the names only round. Those of Llama are for version 3.1.
 PUBLISHED = {
     "gpt2": 124_439_808,
     "gpt2-medium": 354_823_168,

@@ -26,8 +26,8 @@ def test_a_planned_llama_learns_as_on_one_device():
     tokens = np.random.default_rng(0).integers(LLAMA.vocab_size, size=(8, 17), dtype=np.int32)
     params = jax.jit(model.init)(jax.random.key(0))
     state = params, model.optimizer.init(params)
-    hardware = ap.Hardware.preset("cpu", flops=1e6)
-    plan = ap.plan(model.train_step, *state, tokens, mesh=8, hardware=hardware)
+    mesh, hardware = ap.ProcessMesh.from_shape({"x": 4}), ap.Hardware.preset("cpu", flops=1e6)
+    plan = ap.plan(model.train_step, *state, tokens, mesh=mesh, hardware=hardware)
     assert plan.collectives
 
     def losses(step, state):
