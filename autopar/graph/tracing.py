@@ -67,7 +67,7 @@ class Trace:
         if both := [signature.names[i] for i in self.donated if i in signature.static]:
             raise PlanError(f"a static argument cannot be donated: {both}")
         self.x64: bool = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        jaxpr, self.result, self.result_static = _make_jaxpr(fn, signature, mesh)
+        jaxpr, self.result, self.result_static, self.needs_mesh = _make_jaxpr(fn, signature, mesh)
         self._jaxpr, self._constants = compat.without_dead_code(jaxpr)
         self.large_constants = [constant for constant in self._constants if _is_large(constant)]
         self.roles, self._returns = assign_roles(signature, self.result, boundary.state_argnums, boundary.input_argnums)
@@ -116,8 +116,10 @@ class Trace:
 
 def _make_jaxpr(
     fn: Callable[..., Any], signature: Signature, mesh: ProcessMesh | None
-) -> tuple[Any, Any, StaticLeaves]:
-    def attempt(context: AbstractMesh) -> tuple[Any, Any, StaticLeaves]:
+) -> tuple[Any, Any, StaticLeaves, bool]:
+    """The jaxpr, the result's arrays and its static leaves, and whether tracing needed a mesh in context."""
+
+    def attempt(context: AbstractMesh) -> tuple[Any, Any, StaticLeaves, bool]:
         static_leaves = []
 
         def planned_function(*leaves: Any) -> Any:
@@ -139,7 +141,7 @@ def _make_jaxpr(
             if not isinstance(error, AutoparError) and _BAD_CONSTRAINT.search(str(error)):
                 raise SpecError(f"{line}: a spec does not fit its array or the mesh: {error}") from error
             raise
-        return jaxpr, jax.tree.map(abstract, result), static_leaves[0]
+        return jaxpr, jax.tree.map(abstract, result), static_leaves[0], not context.empty
 
     # A mesh in context ends up in every type, which ties the trace to it. Only a bare PartitionSpec needs one.
     try:

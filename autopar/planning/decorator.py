@@ -155,6 +155,16 @@ class _Method:
         return self._function.plan(self._instance, *args, **kwargs)
 
 
+def plan_of_call(planned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, tuple[Any, ...]] | None:
+    """If `parallelize` made `planned`: the plan that a call would run, and the arguments as that plan takes them."""
+    if isinstance(planned, _Method):
+        planned, args = planned._function, (planned._instance, *args)
+    if not isinstance(planned, Parallelized):
+        return None
+    form, values = planned._bind(args, dict(kwargs))
+    return form.find(values)[0], values
+
+
 class _CallForm:
     """The plans for calls that pass the same arguments by position and by keyword, under the same settings."""
 
