@@ -107,8 +107,8 @@ def run(options: argparse.Namespace) -> int:
         _check_machine(settings)
         describe(f"Planning {options.target}")
         with _errors_reworded():
-            donated = _donated(workload, settings, options.no_donate)
-            plan = ap.plan(workload.step, *workload.args, **settings | {"donate_argnums": donated})
+            donated = settings["donate_argnums"] = _donated(workload, settings, options.no_donate)
+            plan = ap.plan(workload.step, *workload.args, **settings)
         if options.save:
             plan.save(options.save)
         if options.html:
