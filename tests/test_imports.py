@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-CHAIN = ["errors", "units", "markup", "mesh", "graph", "program", "cost", "search"]
+CHAIN = ["errors", "units", "collector", "markup", "mesh", "graph", "program", "cost", "search"]
 UP_TO_COST = set(CHAIN[:-1])
 PLANNER = {*CHAIN, "runtime", "report"}
 LIBRARY = {*PLANNER, "planning", "pipelines", "optim", "checkpoint"}
@@ -22,7 +22,7 @@ ALLOWED = {
     "planning": PLANNER,
     "pipelines": {*PLANNER, "planning"},
     "optim": {"errors", "mesh"},
-    "checkpoint": {"errors", "units", "mesh"},
+    "checkpoint": {"errors", "units", "collector", "mesh"},
     "__init__": LIBRARY,
     "testing": {*LIBRARY, "__init__"},
     "models": {"errors"},

@@ -18,6 +18,7 @@ from autopar.checkpoint.paths import flatten
 from autopar.checkpoint.pieces import slabs, whole_box
 from autopar.checkpoint.source import LeafInfo
 from autopar.checkpoint.tensor_files import DTYPES, as_bytes
+from autopar.collector import collector_paused
 from autopar.errors import CheckpointError, SpecError, listing
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
@@ -69,6 +70,7 @@ def fingerprint(holding: Holding) -> int:
     return state.intdigest() % 2**32 | 1
 
 
+@collector_paused()
 def parts_to_write(holdings: Sequence[Holding], owners: Sequence[int | None], me: int, *, copy: bool) -> list[Part]:
     """The blocks that process `me` writes.
 
@@ -169,12 +171,15 @@ def _grid(sharding: Sharding, shape: Shape) -> dict[tuple[Shape, Shape], list[An
 
 def _detached(block: Any) -> Any:
     """The same buffer under another array. JAX keeps an array's host copy for as long as the array lives."""
-    if isinstance(block, np.ndarray) or (
-        block.sharding.num_devices == 1 and next(iter(block.devices())).platform == "cpu"
-    ):
+    if isinstance(block, np.ndarray) or _on_one_cpu(block.sharding):
         return block
     shards = [shard.data for shard in block.addressable_shards]
     return jax.make_array_from_single_device_arrays(block.shape, block.sharding, shards)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_one_cpu(sharding: Sharding) -> bool:
+    return [device.platform for device in sharding.device_set] == ["cpu"]
 
 
 def _snapshot(blocks: list[Any]) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ import xxhash
 from autopar.checkpoint.source import Box, LeafInfo
 from autopar.checkpoint.storage import Folder
 from autopar.checkpoint.tensor_files import DTYPES
+from autopar.collector import collector_paused
 from autopar.errors import CheckpointError, SpecError
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
@@ -75,6 +76,7 @@ def read_manifest(folder: Folder) -> Manifest:
     return decode(folder.read(MANIFEST, MANIFEST_LIMIT), folder.locate(MANIFEST))
 
 
+@collector_paused()
 def encode(manifest: Manifest) -> bytes:
     meshes: dict[ProcessMesh, int] = {}
     numbers = {name: number for number, name in enumerate(manifest.files)}
@@ -90,7 +92,7 @@ def encode(manifest: Manifest) -> bytes:
                 "shape": block.shape,
                 "file": numbers[block.file],
                 "offset": block.offset,
-                "checksums": "".join(f"{value:016x}" for value in block.checksums),
+                "checksums": "%016x" * len(block.checksums) % block.checksums,
             }
             for block in manifest.blocks[path]
         ]
@@ -129,6 +131,7 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
         raise CheckpointError(f"{where} is not valid JSON: {error}") from error
 
 
+@collector_paused()
 def decode(data: bytes, where: str) -> Manifest:
     document = unseal(data, where)
     version = document.get("version")

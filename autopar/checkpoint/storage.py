@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import functools
 import glob
 import os
 import posixpath
 import re
 import stat
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +22,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 _URL_AS_PATH = re.compile(r"[a-zA-Z][\w+.-]+:/(?!/)")  # what pathlib makes of a URL
+_BUFFER_BYTES = 256 << 10  # gathers small blocks; larger ones are written from their own memory
+_WRITEBACK_BYTES = 8 << 20
 
 
 class Folder(ABC):
@@ -136,6 +141,17 @@ def _text(path: PathLike) -> str:
     return text.removeprefix("file://")
 
 
+def _start_writeback(descriptor: int) -> None:
+    """Sets the disk to work while the rest is being copied, where it would idle until `fsync`. Only a hint."""
+    if sys.platform == "linux" and (call := _sync_file_range()):
+        call(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # all of the file; SYNC_FILE_RANGE_WRITE
+
+
+@functools.cache
+def _sync_file_range() -> Any:
+    return getattr(ctypes.CDLL(None), "sync_file_range", None)
+
+
 class _Local(Folder):
     is_local = True
 
@@ -174,9 +190,13 @@ class _Local(Folder):
         parent.sync()
 
     def write(self, name: str, pieces: Iterable[Any]) -> None:
-        with self._trying("write", name), open(self.locate(name), "wb") as file:
+        with self._trying("write", name), open(self.locate(name), "wb", _BUFFER_BYTES) as file:
+            waiting = 0
             for piece in pieces:
-                file.write(piece)
+                waiting += file.write(piece)
+                if waiting >= _WRITEBACK_BYTES:
+                    _start_writeback(file.fileno())
+                    waiting = 0
             file.flush()
             os.fsync(file.fileno())
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from autopar.collector import collector_paused
 from autopar.cost.fusion import Fusion
 from autopar.cost.hardware import Hardware
 from autopar.cost.outcome import Outcome, RunnerUp
@@ -42,19 +41,7 @@ def complete_graph(graph: Graph, mesh: ProcessMesh, hardware: Hardware) -> Outco
     return realise(ShardingSearch(Sites(graph), timing).complete(), timing)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The search makes millions of small objects that stay in use, and Python would scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Outcome:
     """The fastest plan found that fits. With several meshes, the graph may pin nothing to their axes."""
     check_names(graph, goal.never_recompute)
@@ -78,6 +65,7 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
         best.point.outcome,
         memory_limit=goal.memory_limit,
         recomputed=best.recomputed,
+        may_recompute=goal.may_recompute,
         never_recompute=goal.never_recompute,
         runners_up=tuple(RunnerUp(other.search.timing.mesh, other.point.outcome.priced.cost) for other in others),
     )
