@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import jax.numpy as jnp
 
-from autopar.graph.ir import Block, Graph, Op, Value
+from autopar.graph.ir import Block, Graph, Op, OpKind, Value
 from autopar.graph.rules.base import Work
 
 # The TPU compiler recomputes a value inside each reader if what it is made from is at most this much larger.
@@ -102,8 +102,11 @@ class Fusion:
         stages = block.stages()
         needed, wanted = set(block.outputs), set[Value]()
         read_until: dict[Value, int] = defaultdict(int)
+        in_parts = any(op.kind is OpKind.PART for op in block.ops)
         for op in reversed(block.ops):
             work = self._work(op)
+            if in_parts:  # nothing fuses from one program into the next
+                needed.update(value for value in op.outputs if read_until[value] > stages[op])
             if _only_reindexes(op):
                 for demand in (needed, wanted):
                     if op.outputs[0] in demand:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autopar.cost.fusion import Fusion
-from autopar.graph.ir import OpKind
+from autopar.graph.ir import OpKind, Phase
 from autopar.mesh.layout import Shape
 from autopar.program.steps import Barrier, Buffer, Compute, Control, Program, Reshard, Routine, Step, block_bytes
 
@@ -17,6 +17,7 @@ class Memory:
     peak_bytes: int
     live: list[Buffer]
     timeline: list[int]
+    repeated: dict[Buffer, float] = field(default_factory=dict)  # live buffers of which several copies are held
 
 
 def peak_memory(program: Program, fusion: Fusion, slack: float = 1.0) -> Memory:
@@ -30,7 +31,7 @@ def peak_memory(program: Program, fusion: Fusion, slack: float = 1.0) -> Memory:
     base = sum(buffer.nbytes(mesh_shape) for buffer in fixed)
     inner = _Liveness(main, fusion, mesh_shape, outside={*main.inputs, *main.outputs}).run()
     timeline = [base + int(slack * used) for used in inner.timeline]
-    return Memory(max(timeline), fixed + inner.live, timeline)
+    return Memory(max(timeline), fixed + inner.live, timeline, inner.repeated)
 
 
 class _Liveness:
@@ -61,7 +62,17 @@ class _Liveness:
             timeline.append(used + (self.scratch[time].peak_bytes if time in self.scratch else 0))
         worst = timeline.index(max(timeline))
         live = [buffer for buffer, first in self.first.items() if first <= worst <= self.last[buffer]]
-        return Memory(timeline[worst], live + (self.scratch[worst].live if worst in self.scratch else []), timeline)
+        inner = self.scratch.get(worst, Memory(0, [], []))
+        return Memory(timeline[worst], live + inner.live, timeline, inner.repeated)
+
+    def overlapped(self, in_flight: float) -> Memory:
+        """For one microbatch of a pipeline's stage, while others wait for their backward pass."""
+        alone = self.run()
+        phases = [step.op.phase if isinstance(step, Compute) else None for step in self.routine.steps]
+        turn = phases.index(Phase.BACKWARD)
+        saved = [buffer for buffer, first in self.first.items() if first < turn <= self.last[buffer]]
+        peak = alone.peak_bytes + int((in_flight - 1) * sum(map(self._size, saved)))
+        return Memory(peak, list(dict.fromkeys(alone.live + saved)), alone.timeline, dict.fromkeys(saved, in_flight))
 
     def _size(self, buffer: Buffer) -> int:
         return buffer.nbytes(self.mesh_shape) * self.fusion.widening(buffer.value)
@@ -114,7 +125,8 @@ class _Liveness:
     def _body(self, step: Control, body: Routine) -> Memory:
         params = step.op.params
         sliced = body.inputs[params["consts"] + params["carried"] :] if step.op.kind is OpKind.SCAN else []
-        return _Liveness(body, self.fusion, self.mesh_shape, {*body.inputs, *body.outputs} - set(sliced)).run()
+        liveness = _Liveness(body, self.fusion, self.mesh_shape, {*body.inputs, *body.outputs} - set(sliced))
+        return liveness.overlapped(params["overlap"].in_flight) if "overlap" in params else liveness.run()
 
 
 def _is_local(step: Reshard) -> bool:

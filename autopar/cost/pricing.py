@@ -12,7 +12,7 @@ from autopar.graph.origin import Origin
 from autopar.mesh.dist_spec import DistSpec, spec_of
 from autopar.mesh.layout import ways
 from autopar.mesh.routes import Move, MoveKind, wire_bytes
-from autopar.program.steps import Compute, Program, Reshard, Step, block_bytes
+from autopar.program.steps import Compute, Program, Reshard, Routine, Step, block_bytes
 
 # XLA orders the steps in its own way, and leaves gaps between buffers.
 SLACK = 1.15
@@ -72,19 +72,12 @@ class Priced:
 
 
 def price(program: Program, timing: Timing) -> Priced:
-    compute, flops = 0.0, 0
-    collectives: list[Collective] = []
-    for step, repeats in program.main.walk():
-        if isinstance(step, Compute) and step.op.rule:
-            compute += repeats * step_seconds(step, timing)
-            flops += repeats * step.op.rule.flops // ways(step.work_axes, program.mesh.shape)
-        if repeats:
-            collectives += _collectives(step, repeats, timing)
+    compute, flops, collectives = _totals(program.main, timing)
     fed = [b for b, a in zip(program.main.inputs, program.graph.arguments, strict=True) if a.role is Role.INPUT]
     communication = sum(c.seconds for c in collectives) + sum(timing.feed_seconds(b.value, b.layout) for b in fed)
     memory, expected = peak_memory(program, timing.fusion.cautious, SLACK), peak_memory(program, timing.fusion)
     cost = Cost(
-        seconds=max(compute + (1 - timing.hardware.overlap) * communication, communication),
+        seconds=_overlapped(compute, communication, timing),
         compute_seconds=compute,
         communication_seconds=communication,
         flops=flops,
@@ -93,6 +86,28 @@ def price(program: Program, timing: Timing) -> Priced:
         cautious_peak_bytes=max(memory.peak_bytes, expected.peak_bytes),
     )
     return Priced(program, timing, cost, tuple(collectives), memory)
+
+
+def routine_seconds(routine: Routine, timing: Timing) -> float:
+    compute, _, collectives = _totals(routine, timing)
+    return _overlapped(compute, sum(c.seconds for c in collectives), timing)
+
+
+def _overlapped(compute: float, communication: float, timing: Timing) -> float:
+    return max(compute + (1 - timing.hardware.overlap) * communication, communication)
+
+
+def _totals(routine: Routine, timing: Timing) -> tuple[float, int, list[Collective]]:
+    """The seconds of compute, the FLOPs and the collectives."""
+    compute, flops = 0.0, 0
+    collectives: list[Collective] = []
+    for step, repeats in routine.walk():
+        if isinstance(step, Compute) and step.op.rule:
+            compute += repeats * step_seconds(step, timing)
+            flops += repeats * step.op.rule.flops // ways(step.work_axes, timing.mesh.shape)
+        if repeats:
+            collectives += _collectives(step, repeats, timing)
+    return compute, flops, collectives
 
 
 def step_seconds(step: Compute, timing: Timing) -> float:

@@ -38,6 +38,12 @@ def import_block(jaxpr: Any, inputs: Sequence[Value], mesh: ProcessMesh, caller:
     return Block([value for value in inputs if value.constant is None], importer.ops, outputs)
 
 
+def import_equation(eqn: Any, inputs: list[Value], mesh: ProcessMesh) -> Block:
+    importer = _Importer(mesh)
+    outputs = importer.equation(eqn, inputs, Origin(eqn.source_info.traceback, eqn.source_info.name_stack), None)
+    return Block(inputs, importer.ops, outputs)
+
+
 def pinned_mesh(jaxpr: Any) -> Any | None:
     """The JAX mesh of the first constraint or `shard_map` that names one."""
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
@@ -87,11 +93,11 @@ class _Importer:
         for eqn in jaxpr.eqns:
             names = eqn.source_info.name_stack
             origin = Origin(eqn.source_info.traceback, caller.name_stack + names if caller else names, caller)
-            outputs = self._equation(eqn, read(eqn.invars), origin, _mark(names, mark))
+            outputs = self.equation(eqn, read(eqn.invars), origin, _mark(names, mark))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
+    def equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name == "jit" and params["name"] == LEFT_TO_THE_PLANNER:
             return inputs

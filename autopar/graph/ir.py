@@ -35,6 +35,15 @@ class OpKind(StrEnum):
     SCAN = "scan"
     WHILE = "while"
     COND = "cond"
+    TRANSFER = "transfer"  # sends a value to another stage of a pipeline, or receives one
+    PART = "part"  # starts a stretch of ops that is compiled and run by itself
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A parameter of a stage's loop over microbatches: how many forward passes await their backward pass at most."""
+
+    in_flight: float
 
 
 @dataclass(eq=False, slots=True)
@@ -106,7 +115,7 @@ class Block:
         stages: dict[Op, int] = {}
         stage, phase = -1, None
         for op in self.ops:
-            stage += op.phase is not phase
+            stage += op.phase is not phase or op.kind is OpKind.PART
             stages[op], phase = stage, op.phase
         return stages
 
@@ -133,3 +142,8 @@ class Graph:
     body: Block
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
+
+    @property
+    def in_flight(self) -> float:
+        """How many sets of saved activations are held at once."""
+        return max((op.params["overlap"].in_flight for op in self.body.ops if "overlap" in op.params), default=1.0)

@@ -14,7 +14,7 @@ import jax
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     os.path.dirname(jax.__file__) + os.sep,
-    *(os.path.join(_PACKAGE, name, "") for name in ("graph", "mesh", "planning", "runtime")),
+    *(os.path.join(_PACKAGE, name, "") for name in ("graph", "mesh", "pipelines", "planning", "runtime")),
     "<frozen",
 )
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})

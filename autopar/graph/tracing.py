@@ -68,8 +68,8 @@ class Trace:
             raise PlanError(f"a static argument cannot be donated: {both}")
         self.x64: bool = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         jaxpr, self.result, self.result_static, self.needs_mesh = _make_jaxpr(fn, signature, mesh)
-        self._jaxpr, self._constants = compat.without_dead_code(jaxpr)
-        self.large_constants = [constant for constant in self._constants if _is_large(constant)]
+        self.jaxpr, self.constants = compat.without_dead_code(jaxpr)
+        self.large_constants = [constant for constant in self.constants if _is_large(constant)]
         self.roles, self._returns = assign_roles(signature, self.result, boundary.state_argnums, boundary.input_argnums)
         in_specs = boundary.in_specs
         if signature.static and type(in_specs) in (tuple, list) and len(in_specs) == len(args):
@@ -82,7 +82,7 @@ class Trace:
         specs = [spec for spec in (*self._in_specs, *self._out_specs) if spec is not None]
         if meshes := [spec.mesh for spec in specs if isinstance(spec, DistSpec | NamedSharding)]:
             return meshes[0]
-        mesh = pinned_mesh(self._jaxpr)
+        mesh = pinned_mesh(self.jaxpr)
         named = (s for s in specs if isinstance(s, PartitionSpec) and set(s) - {None, PartitionSpec.UNCONSTRAINED})
         if mesh is None and (spec := next(named, None)) is not None:
             raise SpecError(f"the spec {spec} names mesh axes, so pass the mesh that has them as mesh=")
@@ -91,7 +91,7 @@ class Trace:
     def graph(self, mesh: ProcessMesh) -> Graph:
         leaves = [(path, leaf) for _, path, leaf in self.signature.leaves]
         results = leaves_with_paths(self.result, "result")
-        pins = _resolve([*self._in_specs, *self._out_specs], [*leaves, *results], mesh)
+        pins = resolve_pins([*self._in_specs, *self._out_specs], [*leaves, *results], mesh)
         in_pins, out_pins = pins[: len(leaves)], pins[len(leaves) :]
         cursor = dict(self._returns)
         arguments = []
@@ -105,10 +105,10 @@ class Trace:
                     pin = _merge(pin, out_pins[result])
             arguments.append(Argument(path, self.roles[number], pin, number in self.donated, result))
         arguments += [Argument(f"<constant {i}>", Role.RESIDENT) for i in range(len(self.large_constants))]
-        avals = [var.aval for var in self._jaxpr.invars]
-        closed = [value_of(a, None if _is_large(c) else c) for a, c in zip(avals, self._constants, strict=False)]
+        avals = [var.aval for var in self.jaxpr.invars]
+        closed = [value_of(a, None if _is_large(c) else c) for a, c in zip(avals, self.constants, strict=False)]
         inputs: list[Value] = [value_of(aval) for aval in avals[len(closed) :]]
-        body = import_block(self._jaxpr, closed + inputs, mesh)
+        body = import_block(self.jaxpr, closed + inputs, mesh)
         body.inputs = inputs + [value for value in closed if value.constant is None]
         described = tuple(Result(path, pin) for (path, _), pin in zip(results, out_pins, strict=True))
         return Graph(accumulate_early(hoist_casts(sink_broadcasts(body))), tuple(arguments), described)
@@ -164,7 +164,7 @@ def _is_large(constant: Any) -> bool:
     return value_of(aval).nbytes >= _LARGE_CONSTANT_BYTES
 
 
-def _resolve(specs: Sequence[Any], leaves: Sequence[tuple[str, Any]], mesh: ProcessMesh) -> list[Pin | None]:
+def resolve_pins(specs: Sequence[Any], leaves: Sequence[tuple[str, Any]], mesh: ProcessMesh) -> list[Pin | None]:
     pins, problems = [], []
     for spec, (path, leaf) in zip(specs, leaves, strict=True):
         try:

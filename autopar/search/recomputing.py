@@ -27,9 +27,9 @@ class Offers:
 
     def __init__(self, segments: Sequence[Segment], outcome: Outcome) -> None:
         program, timing = outcome.priced.program, outcome.priced.timing
-        fusion = timing.fusion.cautious
+        fusion, copies = timing.fusion.cautious, SLACK * program.graph.in_flight
         held = {
-            buffer.value: int(SLACK * buffer.nbytes(program.mesh.shape) * fusion.widening(buffer.value))
+            buffer.value: int(copies * buffer.nbytes(program.mesh.shape) * fusion.widening(buffer.value))
             for buffer in program.kept
         }
         seconds: dict[Op, float] = defaultdict(float)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from autopar.search.solver import Solution, Solver
 _TYING_ROUNDS = 1
 _TIE_ABOVE = 4000  # sites; a smaller graph is quick enough to search as it is
 # Among plans of one speed, prefer the smaller: a byte of any result costs this share of the time to read it.
-_TIE_BREAK = 1e-3
+TIE_BREAK = 1e-3
 
 
 class Point(NamedTuple):
@@ -52,7 +52,7 @@ class ShardingSearch:
         self.sites, self.timing = sites, timing
         self.spaces = spaces_of(sites, timing.mesh.shape)
         results = [Port(site.index, len(site.values) - 1) for site in sites.sites if site.values]
-        self._tie_break = dict.fromkeys(results, _TIE_BREAK / timing.hardware.memory_bandwidth)
+        self._tie_break = dict.fromkeys(results, TIE_BREAK / timing.hardware.memory_bandwidth)
         self._watched: dict[tuple[int, int], float] = {}  # per tied class and position, its share of the memory price
 
     @cached_property
@@ -101,15 +101,17 @@ class ShardingSearch:
         The charge is spread over like sites. Otherwise shrinking one layer's transients would only move the peak to
         the next layer.
         """
-        ports = set()
-        for buffer in outcome.priced.memory.live:
+        memory, ports = outcome.priced.memory, dict[Port, float]()
+        for buffer in memory.live:
             if buffer.port is not None:
-                ports.add(buffer.port)
+                ports[buffer.port] = memory.repeated.get(buffer, 1)
             if (hold := self.sites.held.get(buffer.value)) is not None and buffer in outcome.priced.program.kept:
-                ports.add(Port(hold, 1))
+                ports[Port(hold, 1)] = memory.repeated.get(buffer, 1)
         class_of = self._tied.class_of
         members = Counter(class_of)
-        counts = Counter((class_of[site], position) for site, position in sorted(ports))
+        counts: dict[tuple[int, int], float] = defaultdict(float)
+        for (site, position), copies in sorted(ports.items()):
+            counts[class_of[site], position] += copies
         raised = {key: n / members[key[0]] for key, n in counts.items()}
         raised = {key: share for key, share in raised.items() if share > self._watched.get(key, 0.0)}
         self._watched.update(raised)
