@@ -10,7 +10,7 @@ Content: TypeAlias = "Element | str | Iterable[Content] | None"
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal or a browser would act on, such as an escape, a line break or a change of direction."""
+    """Spells out what a terminal or a browser would act on: escapes, line breaks, changes of direction."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -27,6 +27,7 @@ class Outcome:
     recomputed: Choices = field(default_factory=dict)
     never_recompute: tuple[str, ...] = ()
     runners_up: tuple[RunnerUp, ...] = ()
+    may_recompute: bool = True
 
     @property
     def seconds(self) -> float:

@@ -99,18 +99,21 @@ def _grid(
 
 def _cell(mesh: ProcessMesh, positions: Sequence[int], width: int, height: int) -> Element:
     striped = positions[:_MOST_STRIPES]
-    step = (width - 2) / len(striped)
+    # Stripes slant, so that copies of one block do not look like several blocks. Each covers the end of the last.
+    slant = min(width, height) * (len(striped) > 1)
+    starts = [i * (width + slant) // len(striped) for i in range(len(striped))]
     stripes = [
-        tag("rect", x=f"{1 + i * step:.4g}", y=1, width=f"{width - 2 - i * step:.4g}", height=height - 2, fill=colour)
-        for i, colour in enumerate(_colour(mesh, position) for position in striped)
+        tag("path", d=f"M{start} 0H{width + slant}V{height}H{start - slant}", fill=_colour(mesh, position))
+        for start, position in zip(starts, striped, strict=True)
     ]
+    face = tag("svg", stripes, x=1, y=1, width=width - 2, height=height - 2, style="overflow:hidden")
     ranks = [str(mesh.process_ids[position]) for position in striped]
     more = f" and {len(positions) - len(ranks):,} more" * (len(positions) > len(ranks))
     label = ", ".join(ranks)
     if more or (len(ranks) > 1 and 6.5 * len(label) > width):
         label = f"{ranks[0]} +{len(positions) - 1}"
     title = tag("title", f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}{more}")
-    return tag("g", title, stripes, _label(label, width, height, "currentColor"))
+    return tag("g", title, face, _label(label, width, height, "currentColor"))
 
 
 def _label(text: str, width: int, height: int, colour: str) -> Element:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from autopar.cost.hardware import Hardware
 from autopar.cost.outcome import Outcome, RunnerUp
@@ -16,11 +17,15 @@ from autopar.cost.pricing import Collective, Cost
 from autopar.errors import PlanError
 from autopar.graph.signature import structure_of
 from autopar.graph.tracing import Trace
+from autopar.markup import printable
 from autopar.mesh.dist_spec import spec_of
 from autopar.mesh.process_mesh import ProcessMesh, describe
+from autopar.planning.questions import explain_path, replan
 from autopar.planning.saving import load_plan, save_plan
 from autopar.report import text
 from autopar.report.difference import difference
+from autopar.report.listing import listing
+from autopar.report.partition_rules import partition_rules
 from autopar.report.recomputed import Recomputation, recomputed_segments
 from autopar.report.verification import Verification, compare
 from autopar.runtime.executable import Executable
@@ -136,10 +141,32 @@ class Plan:
         return compare(self.cost, self.lower(devices), self.mesh.size)
 
     def explain(self, path: str | None = None) -> str:
-        """The plan in words and tables or, given a path such as "params/embed", only those leaves."""
-        return (
-            text.explain(self._trace.name, self._outcome) if path is None else text.explain_leaves(self._priced, path)
-        )
+        """The plan in words and tables.
+
+        Given a path such as "params/embed", it says why that leaf has its spec and what the next best would cost.
+        """
+        return text.explain(self._trace.name, self._outcome) if path is None else explain_path(self._outcome, path)
+
+    def listing(self) -> str:
+        """The whole program: a line per op and reshard, with each value's dims_mapping and source line."""
+        return listing(self._trace.name, self._program)
+
+    def partition_rules(self) -> dict[str, PartitionSpec]:
+        """The arguments' specs for use without autopar, by patterns for `re.search` on a leaf's "/"-joined path.
+
+        The first match wins. A path starts with the argument's name.
+        """
+        paths = [path for _, path, _ in self._trace.signature.leaves]
+        buffers = self._program.main.inputs[: len(paths)]
+        return partition_rules(paths, [spec_of(self.mesh, buffer.layout).partition_spec for buffer in buffers])
+
+    def replan(self, pins: Mapping[str, Any]) -> Plan:
+        """Searches again with more arguments pinned, on the same mesh and hardware and under the same memory limit.
+
+        Args:
+            pins: Specs by path pattern, as for `Rules`. They replace earlier pins of those leaves; None frees them.
+        """
+        return Plan(self._trace, replan(self._trace, self._outcome, pins), self._devices)
 
     def diff(self, other: Plan) -> str:
         """A table of the figures, traffic and specs in which `other` differs; empty if there are none."""
@@ -174,4 +201,4 @@ class Plan:
 
     def __repr__(self) -> str:
         figures = f"{in_seconds(self.cost.seconds)} and {in_bytes(self.cost.peak_bytes)} per device, modelled"
-        return f"<Plan for {self._trace.name} on ({describe(self.mesh)}): {figures}>"
+        return printable(f"<Plan for {self._trace.name} on ({describe(self.mesh)}): {figures}>")

@@ -88,6 +88,7 @@ def _content(trace: Trace, outcome: Outcome) -> dict[str, Any]:
             for r, b in zip(program.graph.results, program.main.outputs, strict=True)
         ],
         "recomputed": sorted(outcome.recomputed.items()),
+        "recompute": outcome.may_recompute,
         "never_recompute": outcome.never_recompute,
         "runners_up": [{"mesh": _mesh_entry(m), "cost": dataclasses.asdict(cost)} for m, cost in outcome.runners_up],
         "sites": _sites_fingerprint(outcome.assignment.sites),
@@ -148,7 +149,7 @@ def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], args: Sequen
     if not is_exact and not (could_differ and outline_fingerprint(graph) == saved["function"]["outline"]):
         raise another
     hardware, priced_on = Hardware(**saved["hardware"]), _read_mesh(saved["priced_on"] or saved["mesh"])
-    goal = Goal(hardware, saved["memory_limit"] or math.inf, never_recompute=tuple(saved["never_recompute"]))
+    goal = Goal(hardware, saved["memory_limit"] or math.inf, saved.get("recompute", True), tuple(saved["never_recompute"]))
     outcome = _restore(saved, _with_pins(graph, saved, "pin"), priced_on, goal) if is_exact else None
     if outcome is None:
         warnings.warn(
@@ -199,4 +200,5 @@ def _restore(saved: dict[str, Any], graph: Graph, mesh: ProcessMesh, goal: Goal)
     strategies = _tuples(saved["strategies"])
     assignment = Assignment(sites, spaces_of(sites, mesh.shape), [strategies[i] for i in saved["choices"]])
     outcome = realise(assignment, Timing(goal.hardware, mesh, Fusion(graph, goal.hardware.platform)))
-    return dataclasses.replace(outcome, recomputed=choices, never_recompute=goal.never_recompute)
+    allowed: dict[str, Any] = {"may_recompute": goal.may_recompute, "never_recompute": goal.never_recompute}
+    return dataclasses.replace(outcome, recomputed=choices, **allowed)

@@ -9,7 +9,7 @@ from functools import cache
 from autopar.cost.pricing import Priced, step_seconds
 from autopar.graph.ir import Role
 from autopar.program.steps import Compute
-from autopar.report.text import short_source
+from autopar.report.text import group_of, short_source
 
 
 @dataclass
@@ -35,7 +35,7 @@ def breakdown(priced: Priced) -> dict[str, dict[str, Share]]:
             by_kind[kind if step.op.recomputes is None else "recomputation"].compute_seconds += seconds
             by_line[shorten(step.op.origin.line()) or "<unknown>"].compute_seconds += seconds
     for c in priced.collectives:
-        for share in (by_axis["*".join(c.axes)], by_kind[c.kind], by_line[shorten(c.source)]):
+        for share in (by_axis[group_of(c)], by_kind[c.kind], by_line[shorten(c.source)]):
             share.communication_seconds += c.seconds
             share.wire_bytes += c.wire_bytes
     for argument, buffer in zip(program.graph.arguments, program.main.inputs, strict=True):

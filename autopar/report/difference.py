@@ -11,7 +11,7 @@ from autopar.mesh.process_mesh import describe
 from autopar.report.folding import fold
 from autopar.report.recomputed import recomputed_segments
 from autopar.report.tables import Table, table
-from autopar.report.text import show_layout
+from autopar.report.text import group_of, show_layout
 from autopar.units import in_bytes, in_flops, in_seconds
 
 
@@ -30,11 +30,17 @@ def differences(this: Outcome, other: Outcome) -> Table:
             if a != b:
                 change = f" ({b / a - 1:+.1%})" if a and isinstance(b, int | float) else ""
                 rows.append((name, show(a), show(b) + change))
-    before, after = _specs(this), _specs(other)
-    paths = [path for path in before | after if before.get(path) != after.get(path)]
-    pairs = [(before.get(path, "absent"), after.get(path, "absent")) for path in paths]
+    changed = changed_specs(this, other)
+    paths, pairs = list(changed), list(changed.values())
     rows += [(group.label, *pairs[group.members[0]]) for group in fold(paths, pairs, find_mirrors=False)]
     return Table(("", "this plan", "the other"), rows)
+
+
+def changed_specs(this: Outcome, other: Outcome) -> dict[str, tuple[str, str]]:
+    """By path, the array and spec in each plan."""
+    before, after = _specs(this), _specs(other)
+    pairs = {path: (before.get(path, "absent"), after.get(path, "absent")) for path in before | after}
+    return {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
 
 
 _Figures = dict[str, tuple[Any, Callable[[Any], str]]]
@@ -57,7 +63,7 @@ def _figures(outcome: Outcome) -> _Figures:
 def _traffic(outcome: Outcome) -> _Figures:
     sent: dict[str, float] = defaultdict(float)
     for collective in outcome.priced.collectives:
-        sent[f"{collective.kind} over {'*'.join(collective.axes)}"] += collective.wire_bytes
+        sent[f"{collective.kind} over {group_of(collective)}"] += collective.wire_bytes
     return {name: (total, in_bytes) for name, total in sent.items()}
 
 

@@ -38,14 +38,18 @@ def explain(name: str, outcome: Outcome) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def explain_leaves(priced: Priced, path: str) -> str:
+def leaves_at(priced: Priced, path: str) -> list[int]:
+    """The arguments whose paths hold these whole parts, or that are folded into the row with this label."""
     paths = [argument.path for argument in priced.program.graph.arguments]
     if not isinstance(path, str):
         raise PlanError(f"explain takes a leaf's path, such as one of {paths[:3]}, not {path!r}")
     chosen = [i for i, known in enumerate(paths) if f"/{path.strip('/')}/" in f"/{known}/"]
     if not chosen:
+        rows = [row.group for row in argument_rows(priced) if f"/{path.strip('/')}/" in f"/{row.group.label}/"]
+        chosen = sorted(i for group in rows for i in group.members)
+    if not chosen:
         raise PlanError(f"no argument has the path {path!r}; paths look like {paths[:3]}")
-    return arguments_table(argument_rows(priced, chosen))
+    return chosen
 
 
 def show_layout(layout: Layout, mesh: ProcessMesh) -> str:
@@ -54,6 +58,11 @@ def show_layout(layout: Layout, mesh: ProcessMesh) -> str:
 
     dims = f"[{', '.join(names(axes) or '-' for axes in layout.dims)}]"
     return f"{dims} pending {names(layout.partial)}" if layout.partial else dims
+
+
+def group_of(collective: Collective) -> str:
+    """Its axes in mesh order, as their nesting does not change which devices take part."""
+    return "*".join(axis for axis in collective.before.mesh.dim_names if axis in collective.axes)
 
 
 def short_source(source: str) -> str:

@@ -58,10 +58,30 @@ def test_explain_folds_layers_and_moments_and_shows_roles(plan):
 
 
 def test_explain_one_path(plan):
-    rows = plan.explain("params/blocks/2").splitlines()[1:]
+    rows = plan.explain("params/blocks/2").partition("\n\n")[0].splitlines()[1:]
     assert [row.split()[0] for row in rows] == ["params/blocks/2/down", "params/blocks/2/up"]
     with pytest.raises(ap.PlanError, match=r"'params/block'.*params/blocks/0"):
         plan.explain("params/block")
+
+
+def test_explain_takes_a_folded_label(plan):
+    assert "Why params/blocks/0/up is [-, mp] (the first of 4 alike)" in plan.explain("params/blocks/{0..3}/up")
+
+
+def test_names_cannot_act_on_a_terminal():
+    name = "[red]w[/red]\x1b[2J\n"
+    mesh = ap.ProcessMesh.from_shape({"[b]\x1b]0;x": 8})
+
+    def double(params):
+        return params[name] * 2
+
+    double.__name__ = "\x1b[31m"
+    plan = ap.complete(double, {name: f32(8)}, mesh=mesh, in_specs=P(mesh.dim_names[0]))
+    other = plan.replan({"params": P()})
+    for text in (plan.explain(), plan.explain("params"), plan.listing(), plan.diff(other)):
+        assert r"params/[red]w[/red]\x1b[2J\n" in text and r"[b]\x1b]0;x" in text
+        assert "\x1b" not in text
+    assert "\x1b" not in repr(plan)
 
 
 def test_collectives_point_at_the_users_lines_through_optax_and_jnp(plan):

@@ -20,7 +20,7 @@ from autopar.report.pictures.frame import legend, percent
 from autopar.units import in_bytes
 
 _COLUMNS, _HEIGHT = 480, 1000
-_FAR_LIMIT = 8  # a limit this many times the peak would flatten the curve, so it is left off the chart
+_FAR_LIMIT = 4  # a limit this many times the peak would flatten the curve, so it is left off the chart
 
 
 def memory_top(outcome: Outcome) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from autopar.cost.pricing import Priced
@@ -13,11 +14,13 @@ from autopar.units import in_bytes, in_seconds
 _MOST_BARS = 8
 
 
-def shares_picture(priced: Priced, full_seconds: float) -> Element:
-    """A bar of `full_seconds` fills its column."""
-    groups = [_bars(name, shares, full_seconds) for name, shares in breakdown(priced).items() if shares]
+def shares_pictures(plans: Sequence[Priced]) -> list[Element]:
+    """A picture per plan, all to one scale."""
+    found = [breakdown(priced) for priced in plans]
+    full = max((share.seconds for plan in found for shares in plan.values() for share in shares.values()), default=0)
     keys = legend(("compute", "compute"), ("communication", "communication"))
-    return tag("div", keys, tag("div", groups, class_="shares"))
+    groups = [[_bars(name, shares, full) for name, shares in plan.items() if shares] for plan in found]
+    return [tag("div", keys, tag("div", bars, class_="shares")) for bars in groups]
 
 
 def _bars(name: str, shares: dict[str, Share], full_seconds: float) -> Element:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from xml.etree.ElementTree import Element
 
 from autopar.cost.pricing import Priced
@@ -45,37 +46,38 @@ def search_box() -> Element:
     return tag("input", type="search", placeholder=hint, aria_label=hint)
 
 
-def tree_picture(priced: Priced, drawings: Drawings) -> Element:
+def tree_picture(priced: Priced, drawings: Drawings, marked: Collection[str]) -> Element:
+    """Rows that hold one of the `marked` paths stand out."""
     entries = [(row.group.label.split("/"), row) for row in argument_rows(priced)]
-    heading = tag(
-        "div", (tag("span", text) for text in ("path", "blocks", "array", "spec", "per device")), class_="head"
-    )
+    titles = ("path", "blocks", "array", "spec", "per device")
+    heading = tag("div", (tag("span", title) for title in titles), class_="head")
     nothing = tag("p", "Nothing matches.", class_="nothing faint", hidden="")
-    return tag("div", heading, _level(priced, drawings, entries, 0), nothing, class_="tree")
+    return tag("div", heading, _level(entries, 0, partial(_leaf, priced, drawings, marked)), nothing, class_="tree")
 
 
-def _level(priced: Priced, drawings: Drawings, entries: Sequence[_Entry], depth: int) -> list[Element]:
+def _level(entries: Sequence[_Entry], depth: int, leaf: Callable[[str, ArgumentRow, int], Element]) -> list[Element]:
     branches: dict[object, list[_Entry]] = defaultdict(list)
     for number, (parts, row) in enumerate(entries):
         branches[parts[0] if len(parts) > 1 else number].append((parts, row))
     nodes = []
     for branch in branches.values():
-        parts, row = branch[0]
-        if len(branch) == 1:
-            nodes.append(_leaf(priced, drawings, "/".join(parts), row, depth))
+        if len(branch) <= (2 if depth else 1):  # a weight and its bias need no heading
+            nodes += [leaf("/".join(parts), row, depth) for parts, row in branch]
             continue
-        shared = 1
+        (parts, row), shared = branch[0], 1
         while all(len(other) > shared + 1 and other[shared] == parts[shared] for other, _ in branch):
             shared += 1
         size = in_bytes(sum(row.nbytes for _, row in branch))
         summary = _summary("/".join(parts[:shared]), row.role, depth, None, "", "", size)
-        children = _level(priced, drawings, [(parts[shared:], row) for parts, row in branch], depth + 1)
-        is_open = len(entries) <= _MOST_OPEN_ROWS or len(branches) <= 3
+        children = _level([(parts[shared:], row) for parts, row in branch], depth + 1, leaf)
+        is_open = not depth or len(entries) <= _MOST_OPEN_ROWS
         nodes.append(tag("details", summary, children, class_="branch", open="" if is_open else None))
     return nodes
 
 
-def _leaf(priced: Priced, drawings: Drawings, name: str, row: ArgumentRow, depth: int) -> Element:
+def _leaf(
+    priced: Priced, drawings: Drawings, marked: Collection[str], name: str, row: ArgumentRow, depth: int
+) -> Element:
     program, members = priced.program, row.group.members
     buffer, mesh = program.main.inputs[members[0]], program.mesh
     if row.group.mirrors:
@@ -91,7 +93,7 @@ def _leaf(priced: Priced, drawings: Drawings, name: str, row: ArgumentRow, depth
         "details",
         _summary(name, row.role, depth, thumbnail, row.array, row.spec, in_bytes(row.nbytes)),
         tag("div", detail, class_="detail"),
-        class_="leaf",
+        class_="leaf" + " changed" * any(path in marked for path in paths),
         data_paths="\n".join(map(printable, paths)),
         data_facts=f"{row.role} {row.array} {row.spec}",
     )
