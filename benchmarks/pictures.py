@@ -21,13 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     describe_machine()
     headers = ("Model", "Lines", "`plan`", "Page", "`to_html`", "`explain(path)`", "`listing`")
     start_table("Pictures and questions, CPU time", headers)
-    mesh = ap.ProcessMesh.from_shape({"dp": 2, "mp": 2} if is_tiny else {"dp": 512, "mp": 8})
+    mesh = ap.ProcessMesh.from_shape({"dp": 2, "mp": 1} if is_tiny else {"dp": 512, "mp": 8})
     if not is_tiny:
         model = Model.of(CONFIGS["llama3-70b"])
         args = model.params, model.opt_state, model.batch(2048, 4096)
         _report("Llama-3 70B, scanned", model.train_step, args, mesh, "params/layers/mlp/up_proj")
-    layers, width = (1, 128) if is_tiny else (80, 8192)
-    work = gpt2(layers=layers, width=width, heads=64, vocab=50_304, batch=512, seq=1024, mesh_shape=mesh.shape)
+    layers, width, seq = (1, 128, 8) if is_tiny else (80, 8192, 1024)
+    work = gpt2(layers=layers, width=width, heads=64, vocab=50_304, batch=512, seq=seq, mesh_shape=mesh.shape)
     _report(
         f"GPT, {layers} layers of width {width:,}, unrolled",
         work.step,

@@ -149,7 +149,9 @@ def load_plan(path: str | os.PathLike[str], fn: Callable[..., Any], args: Sequen
     if not is_exact and not (could_differ and outline_fingerprint(graph) == saved["function"]["outline"]):
         raise another
     hardware, priced_on = Hardware(**saved["hardware"]), _read_mesh(saved["priced_on"] or saved["mesh"])
-    goal = Goal(hardware, saved["memory_limit"] or math.inf, saved.get("recompute", True), tuple(saved["never_recompute"]))
+    goal = Goal(
+        hardware, saved["memory_limit"] or math.inf, saved.get("recompute", True), tuple(saved["never_recompute"])
+    )
     outcome = _restore(saved, _with_pins(graph, saved, "pin"), priced_on, goal) if is_exact else None
     if outcome is None:
         warnings.warn(
