@@ -56,8 +56,8 @@ def assert_matches_plain(
         planned: A plan, or a function that `parallelize` made.
         args: Its arguments. `kwargs` are passed on too.
         rtol: As in NumPy. By default 1e-9 for 64-bit floats, 1e-4 for 32-bit ones and 2e-2 for narrower ones.
-        atol: As in NumPy. By default `rtol` times the leaf's largest finite magnitude. Integers, booleans and random
-            keys must be equal, whatever the tolerances.
+        atol: As in NumPy. By default `rtol` times the leaf's largest finite magnitude, and at least 1e-6 (1e-12 for
+            64-bit floats). Integers, booleans and random keys must be equal, whatever the tolerances.
 
     Example:
         ```python
@@ -117,11 +117,13 @@ def _faults(ours: jax.Array, theirs: jax.Array, rtol: float | None, atol: float 
         ours, theirs = jax.random.key_data(ours), jax.random.key_data(theirs)
     x, y = np.asarray(ours), np.asarray(theirs)
     if jnp.issubdtype(x.dtype, jnp.inexact):
+        bits = jnp.finfo(x.dtype).bits
         if rtol is None:
-            rtol = {64: 1e-9, 32: 1e-4}.get(jnp.finfo(x.dtype).bits, 2e-2)
+            rtol = {64: 1e-9, 32: 1e-4}.get(bits, 2e-2)
         x, y = (array.astype(complex if np.iscomplexobj(array) else float) for array in (x, y))
         if atol is None:
-            atol = rtol * np.abs(y).max(initial=0, where=np.isfinite(y))
+            # A leaf that should be zero holds only rounding errors, as the gradient of a bias before a norm does.
+            atol = max(rtol * np.abs(y).max(initial=0, where=np.isfinite(y)), 1e-12 if bits == 64 else 1e-6)
         wrong = ~np.isclose(x, y, rtol, atol, equal_nan=True)
     else:
         wrong = x != y

@@ -81,6 +81,8 @@ def make_plans(sizes: Sizes, prompt_length: int, **options: Any) -> tuple[ap.Pla
 
 
 def generate(prefill: Callable, decode: Callable, params, cache, prompt, count: int) -> np.ndarray:
+    if prompt.shape[1] + count - 1 > len(params["position"]):
+        raise ValueError("the cache is too short for the prompt and the new tokens")
     cache, token = prefill(params, cache, prompt)
     tokens = [token]
     for _ in range(count - 1):

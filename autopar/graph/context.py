@@ -8,6 +8,8 @@ import jax
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh
 
+from autopar.errors import PlanError
+
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
 
@@ -21,9 +23,20 @@ def enclosing_mesh() -> Mesh | AbstractMesh | None:
     """The mesh of an enclosing `jax.set_mesh`, with its devices if it has any."""
     if (abstract := jax.sharding.get_abstract_mesh()).empty:
         return None
-    with jax.core.eval_context():  # `get_mesh` refuses to answer under a trace
-        concrete = jax.sharding.get_mesh()
+    try:
+        with jax.core.eval_context():  # `get_mesh` refuses to answer under a trace
+            concrete = jax.sharding.get_mesh()
+    except ValueError:  # or inside `shard_map`
+        return abstract
     return concrete if concrete.shape_tuple == abstract.shape_tuple else abstract
+
+
+def refuse_manual_axes() -> None:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise PlanError(
+            "a plan places whole arrays, so it cannot be used inside shard_map or pmap; "
+            "put the shard_map inside the function that you plan"
+        )
 
 
 def trace_settings() -> Hashable:

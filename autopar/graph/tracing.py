@@ -15,7 +15,7 @@ from autopar.graph import compat
 from autopar.graph.hoisting import hoist_casts
 from autopar.graph.importing import import_block, pinned_mesh, value_of
 from autopar.graph.ir import Argument, Graph, Result, Role, Value
-from autopar.graph.libraries import InPlaceUpdates
+from autopar.graph.lost_updates import call_watched, refuse_lost_updates
 from autopar.graph.origin import line_of_error
 from autopar.graph.paths import leaves_with_paths
 from autopar.graph.roles import assign_roles
@@ -120,13 +120,12 @@ def _make_jaxpr(
     """The jaxpr, the result's arrays and its static leaves, and whether tracing needed a mesh in context."""
 
     def attempt(context: AbstractMesh) -> tuple[Any, Any, StaticLeaves, bool]:
-        static_leaves = []
+        static_leaves: list[StaticLeaves] = []
+        suspects: list[str] = []
 
         def planned_function(*leaves: Any) -> Any:
-            args = signature.unflatten(leaves)
-            updates = InPlaceUpdates({signature.names[i]: args[i] for i in signature.dynamic})
-            result = fn(*args)
-            updates.check_returned(result)
+            result, unreturned = call_watched(fn, signature, leaves)
+            suspects.extend(unreturned)
             static_leaves.append(flatten_static(result)[1])
             return split_checked({"result": result})[0][0]
 
@@ -134,6 +133,8 @@ def _make_jaxpr(
         try:
             with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(context):
                 jaxpr, result = jax.make_jaxpr(planned_function, return_shape=True)(*leaves)
+                if suspects:
+                    refuse_lost_updates(fn, signature)
         except Exception as error:
             line = line_of_error(error)
             if isinstance(error, SpecError) and line:

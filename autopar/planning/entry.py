@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from autopar.cost.hardware import Hardware, resolve_hardware
 from autopar.cost.outcome import Outcome
 from autopar.errors import PlanError, SpecError
-from autopar.graph.context import enclosing_mesh
+from autopar.graph.context import enclosing_mesh, refuse_manual_axes
 from autopar.graph.tracing import ArgNums, Boundary, Trace
 from autopar.mesh.process_mesh import MeshLike, as_process_mesh, describe, is_int
 from autopar.planning.plans import Plan
@@ -79,6 +79,7 @@ def plan(
         input_argnums=input_argnums,
     )
     if mesh is None:
+        refuse_manual_axes()
         mesh = enclosing_mesh()
     elif is_int(mesh):
         mesh = int(mesh)

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import methodcaller
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.tree_util import default_registry
 
 from autopar.errors import PlanError, listing
@@ -21,6 +21,7 @@ from autopar.graph.tracing import Trace
 from autopar.mesh.dist_spec import partition_spec
 from autopar.program.steps import Buffer, Program
 from autopar.runtime.lowering import Evaluator
+from autopar.runtime.nesting import call_traced, typed_for_caller
 from autopar.runtime.placement import place, private_copy
 from autopar.runtime.processes import check_agreement
 
@@ -38,9 +39,10 @@ class Executable:
         shardings = [self._sharding(buffer) for buffer in program.main.inputs]
         count = len(self.signature.leaves)
         self.leaf_shardings, self._constant_shardings = shardings[:count], shardings[count:]
-        self.out_shardings = structure_of(trace.result).unflatten(map(self._sharding, program.main.outputs))
+        self._result_shardings = list(map(self._sharding, program.main.outputs))
+        self.out_shardings = structure_of(trace.result).unflatten(self._result_shardings)
         self._donated = [i for i, (number, _, _) in enumerate(self.signature.leaves) if number in trace.donated]
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled: dict[tuple[str, ...], Callable[..., Any]] = {}  # by the caller's Explicit axes
         self._constants: list[Any] = []
         self._agreed = False
         self._whole_result = trace.result_static.unflatten
@@ -69,7 +71,7 @@ class Executable:
             return list(outputs) if flat else structure_of(self.trace.result).unflatten(outputs)
 
         step.__name__ = self.trace.name
-        out_shardings = jax.tree.leaves(self.out_shardings) if flat else self.out_shardings
+        out_shardings = typed_for_caller(self._result_shardings) if flat else self.out_shardings
         return jax.jit(step, in_shardings=tuple(in_shardings), out_shardings=out_shardings, **options)
 
     def _abstract_constants(self) -> list[jax.ShapeDtypeStruct]:
@@ -101,14 +103,17 @@ class Executable:
         self.agree()
         leaves = self._checked_leaves(args)
         if is_tracing():
-            with use_abstract_mesh(AbstractMesh((), ())):
-                outputs = self._nested(*self._arrange(_no_derivative(leaves), self.trace.large_constants))
-            return self._whole_result(outputs)
-        if self._compiled is None:
-            self._constants = place(self.trace.large_constants, self._constant_shardings)
+            return self._whole_result(call_traced(self._call_nested, leaves, self.jax_mesh, self._result_shardings))
+        if (axes := self._explicit_axes()) not in self._compiled:
+            self._constants = self._constants or place(self.trace.large_constants, self._constant_shardings)
             # It takes leaves and not trees: the checks have flattened those, and doing so twice would slow each call.
-            self._compiled = self._lower(self.abstract_leaves() + self._abstract_constants(), self._donated).compile()
-        return self._whole_result(self._compiled(*self._place(leaves), *self._constants))
+            lowered = self._lower(self.abstract_leaves() + self._abstract_constants(), self._donated)
+            self._compiled[axes] = lowered.compile()
+        return self._whole_result(self._compiled[axes](*self._place(leaves), *self._constants))
+
+    def _explicit_axes(self) -> tuple[str, ...]:
+        around = get_abstract_mesh()
+        return around.explicit_axes if around.explicit_axes and around.shape_tuple == self.jax_mesh.shape_tuple else ()
 
     def try_call(self, leaves: list[Any]) -> Any:
         """The quick way to run the arrays of a tree with the planned structure; or NOT_RUN, with nothing donated.
@@ -116,7 +121,7 @@ class Executable:
         The runtime does not survive a deleted array or one that is donated and passed again, so this looks for those.
         It runs on every step, so it loops over leaves in C where it can.
         """
-        if self._compiled is None or is_tracing():
+        if (compiled := self._compiled.get(self._explicit_axes())) is None or is_tracing():
             return NOT_RUN
         if self._donated and len(set(map(id, leaves))) < len(leaves):
             uses = Counter(map(id, leaves))
@@ -130,14 +135,14 @@ class Executable:
             return NOT_RUN
         try:
             # The compiled program checks types and placement faster than Python could, and before it donates anything.
-            outputs = self._compiled(*leaves, *self._constants)
+            outputs = compiled(*leaves, *self._constants)
         except (TypeError, ValueError):
             return NOT_RUN
         return self._whole_result(outputs)
 
     def _place(self, leaves: Sequence[Any]) -> list[Any]:
         """Places leading leaves, so that none which will be donated shares memory with another array."""
-        placed = place(leaves, self.leaf_shardings[: len(leaves)])
+        placed = place(leaves, typed_for_caller(self.leaf_shardings[: len(leaves)]))
         uses = Counter(map(id, leaves))
         for i in (i for i in self._donated if i < len(leaves) and isinstance(leaves[i], jax.Array)):
             if uses[id(leaves[i])] > 1:
@@ -146,6 +151,9 @@ class Executable:
             elif placed[i] is not leaves[i]:
                 placed[i] = private_copy(placed[i])  # a move reuses the blocks that are already on the right device
         return placed
+
+    def _call_nested(self, leaves: list[Any]) -> list[Any]:
+        return self._nested(*self._arrange(leaves, self.trace.large_constants))
 
     @cached_property
     def _nested(self) -> Any:
@@ -170,6 +178,8 @@ class Executable:
         return tuple(arg if i in self.signature.static else next(trees) for i, arg in enumerate(args))
 
     def init(self, fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if is_tracing():
+            raise PlanError("plan.init compiles the initialiser itself; call it outside jit, scan and eval_shape")
         self.agree()
         leaves, structure = jax.tree.leaves(args), structure_of(args)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)}
@@ -185,9 +195,10 @@ class Executable:
         for i, leaf in arrays.items():
             if not isinstance(leaf, jax.Array) or leaf.sharding.device_set != devices:
                 arrays[i] = place([leaf], [everywhere])[0]
+        shardings = typed_for_caller(self.leaf_shardings)
         with jax.set_mesh(None):
             count = len(jax.eval_shape(initialise, arrays))
-            made = jax.jit(initialise, out_shardings=self.leaf_shardings[:count])(arrays)
+            made = jax.jit(initialise, out_shardings=shardings[:count])(arrays)
         return flatten_static(planned[0])[1].unflatten(made)
 
     def _planned_like(self, result: Any) -> Any:
@@ -212,16 +223,3 @@ def _no_data(leaf: Any) -> str:
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():
         return "was deleted, probably by donation to an earlier call; use what that call returned"
     return ""
-
-
-@jax.custom_jvp
-def _no_derivative(leaves: list[Any]) -> list[Any]:
-    return leaves
-
-
-@_no_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
-    raise PlanError(
-        "cannot differentiate through a plan, because custom gradients were inlined when it was traced; "
-        "take the gradient inside the function that you plan"
-    )

@@ -9,9 +9,8 @@ import numpy as np
 import optax
 
 import autopar as ap
+from autopar.testing import FREE_LINKS
 
-# Tiny models are cheapest unsplit, unless the links are nearly free.
-FREE_LINKS = ap.Hardware(flops=1e9, memory_bytes=1e10, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0)
 LINE = ap.ProcessMesh.from_shape({"x": 8})
 GRID = ap.ProcessMesh.from_shape({"dp": 2, "mp": 4})
 ADAM = optax.adam(1e-2)

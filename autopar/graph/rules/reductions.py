@@ -9,7 +9,7 @@ from autopar.graph.rules.base import FIRST_OPERAND, Call, Rule, Work, rule_for
 
 def _reduction(call: Call, combine: str | None) -> Rule:
     """Without a collective to `combine` the blocks, the reduced dimensions stay whole."""
-    axes = call.params["axes"] if "axes" in call.params else call.params["dimensions"]
+    axes = call.params.get("axes", call.params.get("dimensions", range(call.rank)))
     if combine in ("max", "min") and jnp.issubdtype(call.results[0].dtype, jnp.complexfloating):
         combine = None
     operand = [None if dim in axes and not combine else dim for dim in range(call.rank)]
@@ -22,9 +22,10 @@ def _reduction(call: Call, combine: str | None) -> Rule:
     )
 
 
-rule_for("reduce_sum")(partial(_reduction, combine="sum"))
-rule_for("reduce_max")(partial(_reduction, combine="max"))
-rule_for("reduce_min")(partial(_reduction, combine="min"))
+# Over the named axis of a `vmap`, a collective is an ordinary reduction. The "unvmap" ones are Equinox's.
+rule_for("reduce_sum", "psum")(partial(_reduction, combine="sum"))
+rule_for("reduce_max", "pmax", "unvmap_max")(partial(_reduction, combine="max"))
+rule_for("reduce_min", "pmin")(partial(_reduction, combine="min"))
 rule_for("reduce", "reduce_prod", "reduce_xor", "argmax", "argmin")(partial(_reduction, combine=None))
 
 
@@ -33,8 +34,8 @@ def _logical_reduction(call: Call, combine: str) -> Rule:
     return _reduction(call, combine if call.results[0].dtype == bool else None)
 
 
-rule_for("reduce_and")(partial(_logical_reduction, combine="min"))
-rule_for("reduce_or")(partial(_logical_reduction, combine="max"))
+rule_for("reduce_and", "unvmap_all")(partial(_logical_reduction, combine="min"))
+rule_for("reduce_or", "unvmap_any")(partial(_logical_reduction, combine="max"))
 
 
 @rule_for("cumsum")

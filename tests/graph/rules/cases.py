@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,6 +217,18 @@ for _dtype in ("bfloat16", "float16", "int8", "uint32", "bool", "complex64"):
         ints(-3, 3, 6, 2, dtype=jnp.dtype(_dtype)),
         slow=_dtype != "bfloat16",
     )
+case(
+    "collectives over a vmap",
+    "psum pmax pmin",
+    jax.vmap(lambda x: [reduce(x, "rows") for reduce in (lax.psum, lax.pmax, lax.pmin)], 1, None, axis_name="rows"),
+    np.sin(np.arange(36, dtype=np.float32)).reshape(6, 6),
+)
+case(
+    "Equinox's reductions",
+    "unvmap_any unvmap_all unvmap_max",
+    lambda x: (eqxi.unvmap_any(x == 20), eqxi.unvmap_all(x != 9), eqxi.unvmap_max(x % 23)),
+    np.arange(36, dtype=np.int32).reshape(6, 6),
+)
 case("all and any", "reduce_and reduce_or", lambda x: (x.any(0), (~x).all(0)), np.eye(6, 8, 1, dtype=bool))
 case(
     "bitwise reductions",
