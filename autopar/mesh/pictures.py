@@ -145,4 +145,4 @@ def _axes(mesh: ProcessMesh, axes: Sequence[int]) -> str:
 
 def _figure(title: str, picture: Element, caption: str) -> str:
     lines = tag("div", tag("code", title)), picture, tag("div", caption, style="opacity:.7")
-    return render(tag("div", lines, style="display:grid;gap:6px;font:13px system-ui,sans-serif"))
+    return render(tag("div", lines, style="display:grid;align-content:start;gap:6px;font:13px system-ui,sans-serif"))

@@ -21,7 +21,7 @@ def partition_rules(paths: Sequence[str], specs: Sequence[PartitionSpec]) -> dic
         if known.setdefault(path, spec) != spec:
             raise PlanError(f"two leaves with different specs have the path {path!r}; use in_specs, or rename a key")
         families[tuple(_NUMBER.split(path)[::2])][spec].append(path)
-    rules = {}
+    rules: dict[str, PartitionSpec] = {}
     for family in families.values():
         *exceptions, usual = sorted(family, key=lambda spec: len(family[spec]))
         rules |= {f"^{re.escape(path)}$": spec for spec in exceptions for path in family[spec]}

@@ -61,10 +61,10 @@ def _verdict(outcome: Outcome, leaf: int, tried: int, others: Sequence[Outcome])
     program = outcome.priced.program
     pin = program.graph.arguments[leaf].pin or ()
     if not tried:
-        is_scalar = not program.main.inputs[leaf].value.shape
-        return [
-            "A scalar cannot be split." if is_scalar else "No mesh axis above size 1 divides any of its dimensions."
-        ]
+        shape = program.main.inputs[leaf].value.shape
+        if not shape or not all(shape):
+            return [f"{'An empty array' if shape else 'A scalar'} cannot be split."]
+        return ["No mesh axis above size 1 divides any of its dimensions."]
     said = []
     if any(axes is not None for axes in pin):
         said.append("It is partly pinned." if None in pin else "It is pinned.")

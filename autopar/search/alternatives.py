@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from autopar.collector import collector_paused
 from autopar.cost.outcome import Outcome
 from autopar.graph.ir import Value
 from autopar.graph.rules.base import Work
@@ -35,6 +36,7 @@ class Alternatives(NamedTuple):
     is_memory_tight: bool = False  # whether time was given up near it, to meet the limit
 
 
+@collector_paused()
 def alternatives(outcome: Outcome, argument: int) -> Alternatives:
     near = _Neighbourhood(outcome, argument)
     own, *others = near.specs()
@@ -176,9 +178,8 @@ class _Neighbourhood:
         timing, layout = self.timing, Assignment(self.sites, self.spaces, strategies).layout
         sites = zip(self.sites.sites, self.spaces, strategies, strict=True)
         moving = sum(n * timing.priced_route(value, layout(a), layout(b))[0] for value, a, b, n in self.sites.links)
-        return timing.communication_weight * moving + sum(
-            s.repeats * site_seconds(s, *its, timing) for s, *its in sites
-        )
+        working = sum(site.repeats * site_seconds(site, space, strategy, timing) for site, space, strategy in sites)
+        return working + timing.communication_weight * moving
 
     def realise(self, trial: _Trial) -> Outcome:
         strategies = list(self.whole.strategies)

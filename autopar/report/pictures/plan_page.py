@@ -20,6 +20,7 @@ from autopar.report.tables import Table
 from autopar.units import in_bytes, in_flops, in_seconds
 
 Named = tuple[str, Outcome]
+_SIDES = ("This plan", "The other")
 
 
 def plan_page(plans: Sequence[Named]) -> str:
@@ -39,7 +40,7 @@ def plan_view(plans: Sequence[Named], drawings: Drawings, is_brief: bool = False
     outcomes = [outcome for _, outcome in plans]
     top = max(map(memory_top, outcomes))
     priced = [outcome.priced for outcome in outcomes]
-    sides = [""] if len(plans) == 1 else ["This plan: ", "The other: "]
+    sides = [""] if len(plans) == 1 else [f"{side}: " for side in _SIDES]
     changed = changed_specs(*outcomes) if len(plans) > 1 else {}
     toolbar = search_box(), legend(("changed", "differs between the plans")) if changed else None
     tables = {
@@ -47,23 +48,30 @@ def plan_view(plans: Sequence[Named], drawings: Drawings, is_brief: bool = False
         "Recomputed in the backward pass": [text.recomputed(plan) for plan in priced],
         "Other meshes that were tried": [text.runners_up(outcome) for outcome in outcomes],
     }
-    parts = {
-        "Memory over the step": [memory_picture(outcome, top) for outcome in outcomes],
-        "Time and traffic": shares_pictures(priced),
-        **{title: list(map(_table, found)) for title, found in tables.items() if any(table.rows for table in found)},
+    parts: dict[str, Content] = {
+        "Memory over the step": _beside(memory_picture(outcome, top) for outcome in outcomes),
+        "Time and traffic": _beside(shares_pictures(priced)),
+        **{title: _stacked(found) for title, found in tables.items() if any(table.rows for table in found)},
     }
     return tag(
         "div",
         _beside(_header(side + name, outcome) for side, (name, outcome) in zip(sides, plans, strict=True)),
         section("Differences", _table(differences(*outcomes)), is_open=False) if len(plans) > 1 else None,
         section("Arguments", toolbar, _beside(tree_picture(plan, drawings, changed) for plan in priced)),
-        [section(title, _beside(pictures), is_open=not is_brief) for title, pictures in parts.items()],
+        [section(title, part, is_open=not is_brief) for title, part in parts.items()],
         class_="plan pair" if len(plans) > 1 else "plan",
     )
 
 
 def _beside(pictures: Iterable[Content]) -> Element:
     return tag("div", (tag("div", picture) for picture in pictures), class_="beside")
+
+
+def _stacked(tables: Sequence[Table]) -> Content:
+    """Two tables are too wide to stand side by side."""
+    if len(tables) == 1:
+        return _table(tables[0])
+    return [(tag("h3", side), _table(table)) for side, table in zip(_SIDES, tables, strict=True)]
 
 
 def _table(table: Table) -> Element:
