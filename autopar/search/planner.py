@@ -16,6 +16,7 @@ from autopar.cost.timing import Timing
 from autopar.graph.ir import Graph
 from autopar.graph.recomputation import Choices, Segment, check_names, find_segments, recompute
 from autopar.mesh.process_mesh import ProcessMesh
+from autopar.program.assignment import Assignment, spaces_of
 from autopar.program.sites import Sites
 from autopar.search.fitting import trade_time_for_memory
 from autopar.search.recomputing import Offers
@@ -41,9 +42,27 @@ def complete_graph(graph: Graph, mesh: ProcessMesh, hardware: Hardware) -> Outco
     return realise(ShardingSearch(Sites(graph), timing).complete(), timing)
 
 
-@collector_paused()
 def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Outcome:
     """The fastest plan found that fits. With several meshes, the graph may pin nothing to their axes."""
+    winner = best_effort(graph, meshes, goal)
+    if winner.priced.cost.peak_bytes > goal.memory_limit:
+        raise does_not_fit(winner, goal.memory_limit, goal.may_recompute)
+    return winner
+
+
+def transplant(outcome: Outcome, twin: Graph, mesh: ProcessMesh) -> Outcome:
+    """The same decisions for a graph with the same fingerprint, on a mesh of the same shape."""
+    if outcome.recomputed:
+        twin = recompute(twin, find_segments(twin, outcome.never_recompute), outcome.recomputed)
+    sites, hardware = Sites(twin), outcome.priced.timing.hardware
+    assignment = Assignment(sites, spaces_of(sites, mesh.shape), outcome.assignment.strategies)
+    priced = realise(assignment, Timing(hardware, mesh, Fusion(twin, hardware.platform))).priced
+    return replace(outcome, priced=priced, assignment=assignment)
+
+
+@collector_paused()
+def best_effort(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Outcome:
+    """As `search_graph`, but gives the smallest plan found if none fits."""
     check_names(graph, goal.never_recompute)
     planner = _Planner(graph, goal, is_hasty=len(meshes) > 1)
     weight = max(1 - goal.hardware.overlap, _LEAST_WEIGHT)
@@ -61,7 +80,7 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
         # There is too little compute to hide it behind, so communication counts in full after all.
         again = planner.search(mesh, {}, 1.0)
         best = min(best, planner.fit(_Candidate(again, again.solve(), {}), planner.seconds(best)), key=planner.rank)
-    winner = replace(
+    return replace(
         best.point.outcome,
         memory_limit=goal.memory_limit,
         recomputed=best.recomputed,
@@ -69,9 +88,6 @@ def search_graph(graph: Graph, meshes: Sequence[ProcessMesh], goal: Goal) -> Out
         never_recompute=goal.never_recompute,
         runners_up=tuple(RunnerUp(other.search.timing.mesh, other.point.outcome.priced.cost) for other in others),
     )
-    if winner.priced.cost.peak_bytes > goal.memory_limit:
-        raise does_not_fit(winner, goal.memory_limit, goal.may_recompute)
-    return winner
 
 
 class _Candidate(NamedTuple):
