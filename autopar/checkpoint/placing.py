@@ -98,7 +98,9 @@ def _on_devices(request: Request, blocks: Sequence[np.ndarray]) -> jax.Array:
         values = [b.item() if jnp.result_type(type(b.item())) == b.dtype and b == b else b for b in blocks]
     if request.sharding is None:
         return jax.device_put(values[0])
-    if values and not isinstance(values[0], np.ndarray) and request.sharding.is_fully_addressable:
+    if not values:  # the leaf lies in other processes
+        return jax.make_array_from_single_device_arrays(shape, request.sharding, [], dtype=request.dtype)
+    if not isinstance(values[0], np.ndarray) and request.sharding.is_fully_addressable:
         return jax.device_put(values[0], request.sharding)
     # Replicas on CPU devices share one buffer. That is safe, as XLA copies a donated buffer that it does not own.
     by_box = {bounds(box, shape): block for box, block in zip(request.boxes, blocks, strict=True)}

@@ -68,4 +68,7 @@ def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax
 
 def private_copy(array: jax.Array) -> jax.Array:
     """The same value in the same place, in memory of its own."""
-    return jax.device_put(array, may_alias=False)
+    if array.is_fully_addressable:
+        return jax.device_put(array, may_alias=False)
+    blocks = [private_copy(shard.data) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, blocks, dtype=array.dtype)

@@ -147,6 +147,8 @@ def _move(leaf: Any, target: NamedSharding) -> jax.Array:
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(_move(jax.random.key_data(leaf), target), impl=jax.random.key_impl(leaf))
     source = leaf.sharding
+    if not source.addressable_devices and not target.addressable_devices:  # XLA would abort this process
+        return jax.make_array_from_single_device_arrays(leaf.shape, target, [], dtype=leaf.dtype)
     if isinstance(source, NamedSharding) and source.spec.unreduced:
         return _move(jax.sharding.reshard(leaf, source.update(spec=source.spec.update(unreduced=frozenset()))), target)
     if leaf.weak_type and not leaf.ndim and leaf.is_fully_addressable and target.is_fully_addressable:

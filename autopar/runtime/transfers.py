@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -17,12 +17,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from autopar.mesh.layout import Shape
 
 _Corner = tuple[int, ...]
+_AXIS = "both_meshes"
 
 
 def transfer(array: jax.Array, target: NamedSharding) -> jax.Array:
     """The result shares no memory with `array`. Every process that has a device in either mesh must call it."""
     is_local = array.is_fully_addressable and target.is_fully_addressable
-    blocks = _by_pieces(array, target) if is_local else _round_a_ring(array, target)
+    blocks = _by_pieces(array, target) if is_local else _by_collectives(array, target)
     return jax.make_array_from_single_device_arrays(array.shape, target, blocks, dtype=array.dtype)
 
 
@@ -76,40 +77,86 @@ def _by_pieces(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
     return blocks
 
 
-def _round_a_ring(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
-    """Across processes only collectives move data, so every block visits every device, which keeps what it needs."""
-    old, new = array.sharding.shard_shape(array.shape), target.shard_shape(array.shape)
-    held, wanted = _corners(array.sharding, array.shape), _corners(target, array.shape)
-    devices = sorted({*held, *wanted}, key=lambda device: device.id)
-    count, mesh = len(devices), Mesh(np.array(devices), ("ring",))
-    sources, goals = (np.array([side.get(d, (0,) * array.ndim) for d in devices], np.int32) for side in (held, wanted))
-    has_data = np.array([device in held for device in devices])
-
-    @on_bits
-    def visit(stack: jax.Array) -> jax.Array:
-        me = lax.axis_index("ring")
-
-        def step(turn: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            block, result = state
-            owner = (me - turn) % count
-            shift, inside, part = (
-                jnp.asarray(goals)[me] - jnp.asarray(sources)[owner],
-                jnp.asarray(has_data)[owner],
-                block,
-            )
-            for dim in np.argsort(np.divide(new, old)).tolist():  # shrink before growing
-                places = jnp.arange(new[dim]) + shift[dim]
-                inside &= lax.broadcast_in_dim((places >= 0) & (places < old[dim]), new, (dim,))
-                part = jnp.take(part, places, axis=dim, mode="clip")
-            passed = lax.ppermute(block, "ring", [(i, (i + 1) % count) for i in range(count)])
-            return passed, jnp.where(inside, part, result)
-
-        return lax.fori_loop(0, count, step, (stack[0], jnp.zeros(new, stack.dtype)))[1][None]
-
-    spread = PartitionSpec("ring")
+def _by_collectives(array: jax.Array, target: NamedSharding) -> list[jax.Array]:
+    """Across processes only collectives move data, so the devices of both meshes run one program."""
+    if not array.sharding.addressable_devices and not target.addressable_devices:
+        return []
+    spread, exchange = _exchange(array.shape, array.sharding, target)
+    old = array.sharding.shard_shape(array.shape)
     own = {shard.device: shard.data[None] for shard in array.addressable_shards}
-    here = [device for device in devices if device.process_index == jax.process_index()]
+    here = [device for device in spread.mesh.devices if device in spread.addressable_devices]
     blocks = [own[d] if d in own else jnp.zeros((1, *old), array.dtype, device=d) for d in here]
-    stack = jax.make_array_from_single_device_arrays((count, *old), NamedSharding(mesh, spread), blocks)
-    results = jax.jit(jax.shard_map(visit, mesh=mesh, in_specs=spread, out_specs=spread, check_vma=False))(stack)
-    return [shard.data[0] for shard in results.addressable_shards if shard.device in wanted]
+    results = exchange(jax.make_array_from_single_device_arrays((spread.mesh.size, *old), spread, blocks))
+    return [shard.data[0] for shard in results.addressable_shards if shard.device in target.device_set]
+
+
+@lru_cache(maxsize=1024)
+def _exchange(shape: Shape, source: Any, target: NamedSharding) -> tuple[NamedSharding, Callable[..., jax.Array]]:
+    """The sharding of a stack with a block for every device of either mesh, and the program that moves it."""
+    old, new = source.shard_shape(shape), target.shard_shape(shape)
+    devices = sorted(source.device_set | target.device_set, key=lambda device: device.id)
+    held, wanted = (
+        {i: corners[device] for i, device in enumerate(devices) if device in corners}
+        for corners in (_corners(source, shape), _corners(target, shape))
+    )
+    mesh, spec = Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS)
+    if old == new:
+        move = partial(_send_blocks, rounds=_rounds(held, wanted), count=len(devices))
+    else:
+        move = partial(_round_a_ring, held=held, wanted=wanted, new=new, count=len(devices))
+    mapped = on_bits(lambda stack: move(stack[0])[None])
+    program = jax.jit(jax.shard_map(mapped, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
+    return NamedSharding(mesh, spec), program
+
+
+def _rounds(held: dict[int, _Corner], wanted: dict[int, _Corner]) -> list[list[tuple[int, int]]]:
+    """Pairs of sender and receiver. A device sends once a round, and passes on what it got in an earlier one."""
+    holders: dict[_Corner, list[int]] = defaultdict(list)
+    for device, corner in held.items():
+        holders[corner].append(device)
+    lacking: dict[_Corner, list[int]] = defaultdict(list)
+    for device, corner in wanted.items():
+        if held.get(device) != corner:
+            lacking[corner].append(device)
+    rounds = []
+    while any(lacking.values()):
+        pairs = []
+        for corner, receivers in lacking.items():
+            pairs += zip(holders[corner], receivers, strict=False)
+            served, lacking[corner] = receivers[: len(holders[corner])], receivers[len(holders[corner]) :]
+            # A holder that wants another block may have lost this one by the next round.
+            holders[corner] = [device for device in holders[corner] if wanted.get(device, corner) == corner] + served
+        rounds.append(pairs)
+    return rounds
+
+
+def _send_blocks(block: jax.Array, rounds: list[list[tuple[int, int]]], count: int) -> jax.Array:
+    """Whole blocks change devices, as between the stages of a pipeline."""
+    for pairs in rounds:
+        receives = jnp.asarray(np.isin(np.arange(count), [receiver for _, receiver in pairs]))
+        block = jnp.where(receives[lax.axis_index(_AXIS)], lax.ppermute(block, _AXIS, pairs), block)
+    return block
+
+
+def _round_a_ring(
+    block: jax.Array, held: dict[int, _Corner], wanted: dict[int, _Corner], new: Shape, count: int
+) -> jax.Array:
+    """Every block visits every device, which keeps what it needs."""
+    old, me = block.shape, lax.axis_index(_AXIS)
+    sources, goals = (
+        jnp.asarray([side.get(i, (0,) * len(new)) for i in range(count)], np.int32) for side in (held, wanted)
+    )
+    has_data = jnp.asarray([i in held for i in range(count)])
+
+    def step(turn: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        visitor, result = state
+        owner = (me - turn) % count
+        shift, inside, part = goals[me] - sources[owner], has_data[owner], visitor
+        for dim in np.argsort(np.divide(new, old)).tolist():  # shrink before growing
+            places = jnp.arange(new[dim]) + shift[dim]
+            inside &= lax.broadcast_in_dim((places >= 0) & (places < old[dim]), new, (dim,))
+            part = jnp.take(part, places, axis=dim, mode="clip")
+        passed = lax.ppermute(visitor, _AXIS, [(i, (i + 1) % count) for i in range(count)])
+        return passed, jnp.where(inside, part, result)
+
+    return lax.fori_loop(0, count, step, (block, jnp.zeros(new, block.dtype)))[1]

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from autopar import CheckpointError, ProcessMesh, checkpoint
+from autopar import CheckpointError, ProcessMesh, checkpoint, reshard
 from autopar.checkpoint import storage
 from autopar.checkpoint.manifest import read_manifest
 from tests.processes import run_processes
@@ -141,3 +141,25 @@ def test_no_failure_or_death_of_one_process_commits(tmp_path):
     assert len(loaded) == 5 and len(os.listdir(tmp_path / "c")) == 3
     for array in loaded.values():
         np.testing.assert_array_equal(array, np.arange(8) + 1)
+
+
+def wander(folder):
+    """Leaves move between sub-meshes that span both processes, this one alone, or only the other."""
+    key = jax.random.key(1)
+    whole = {"split": np.arange(8.0, dtype="f4"), "count": np.int32(3), "empty": np.zeros((0, 2), "f4"), "key": key}
+    tree, expected = whole | {"key": key.copy()}, whole | {"key": jax.random.key_data(key)}
+    for ranks in ([0, 1], [2, 3], [4, 5], [5, 4], [3, 4], [4, 3], [5, 6, 7, 4]):
+        mesh = ProcessMesh(ranks, ["x"]).to_jax()
+        shardings = {name: NamedSharding(mesh, P("x") if name == "split" else P()) for name in tree}
+        tree = reshard(tree, shardings, donate=True)
+        checkpoint.save(folder, tree, background=True).wait()
+        tree = checkpoint.load(folder, tree)
+        for name, leaf in tree.items():
+            assert leaf.sharding.is_equivalent_to(shardings[name], leaf.ndim)
+            for shard in (jax.random.key_data(leaf) if name == "key" else leaf).addressable_shards:
+                np.testing.assert_array_equal(shard.data, np.asarray(expected[name])[shard.index])
+    return len(tree["split"].addressable_shards)
+
+
+def test_leaves_on_sub_meshes_move_and_are_saved_and_loaded(tmp_path):
+    assert run_processes(wander, str(tmp_path)) == [0, 4]

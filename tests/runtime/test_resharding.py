@@ -13,7 +13,7 @@ import autopar as ap
 from autopar.mesh.dist_spec import spec_of
 from autopar.mesh.layout import Layout, ways
 from autopar.mesh.least_peak import _all_layouts, least_peak_route
-from autopar.runtime.transfers import _round_a_ring
+from autopar.runtime.transfers import _by_collectives, _exchange
 from benchmarks.workloads import WORKLOADS
 from tests.processes import run_processes
 from tests.workloads import FREE_LINKS
@@ -76,6 +76,25 @@ def test_between_any_two_meshes(source, target, donate):
     assert_placed(moved, target, whole)
 
 
+@settings(max_examples=15)
+@given(specs(), specs(), st.booleans(), st.permutations(range(8)), st.integers(1, 4))
+def test_the_program_for_several_processes(source, target, same_blocks, ranks, copies):
+    if same_blocks:
+        source = ap.DistSpec(ap.ProcessMesh([[1], [4]] if copies % 2 else [[0, 1], [2, 3]]), [0, -1])
+        target = ap.DistSpec(ap.ProcessMesh(np.reshape(ranks[: 2 * copies], (copies, 2))), [1, -1])
+    whole = np.arange(24 * 24, dtype="f4").reshape(24, 24)
+    blocks = _by_collectives(jax.device_put(whole, source.sharding()), target.sharding())
+    assert_placed(jax.make_array_from_single_device_arrays(whole.shape, target.sharding(), blocks), target, whole)
+
+
+def test_whole_blocks_cross_in_one_collective_that_is_compiled_once():
+    first, second = (ap.DistSpec(ap.ProcessMesh(ranks), [0]).sharding() for ranks in ([0, 1, 2, 3], [4, 5, 6, 7]))
+    spread, program = _exchange((8,), first, second)
+    assert _exchange((8,), first, second)[1] is program
+    text = program.lower(jax.ShapeDtypeStruct((8, 2), "f4", sharding=spread)).as_text()
+    assert text.count("collective_permute") == 1 and "while" not in text
+
+
 def test_trees_of_keys_scalars_host_arrays_and_empty_ones():
     other = ap.ProcessMesh([7, 2], ["x"])
     keys, shared = jax.random.split(jax.random.key(0), 4), jnp.arange(4.0)
@@ -98,7 +117,7 @@ def test_every_bit_pattern_of_a_narrow_float_survives(dtype):
     assert_placed(ap.reshard(placed, HARD[1]), HARD[1], whole)
     assert_placed(ap.reshard(placed, apart), apart, whole)
     assert np.asarray(jax.jit(lambda x: ap.reshard(x, HARD[1]))(placed)).tobytes() == whole.tobytes()
-    ringed = _round_a_ring(placed, apart.sharding())
+    ringed = _by_collectives(placed, apart.sharding())
     assert [np.asarray(block).tobytes() for block in ringed] == [whole[:, 32:].tobytes(), whole[:, :32].tobytes()]
 
 
