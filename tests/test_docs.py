@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["exploring.md", "meshes.md", "planning.md"])
+@pytest.mark.parametrize("name", ["ecosystem.md", "exploring.md", "meshes.md", "planning.md"])
 def test_the_examples_run(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
     assert any("assert " in block for block in blocks)
