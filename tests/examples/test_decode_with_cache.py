@@ -30,6 +30,7 @@ def next_tokens_in_numpy(params, tokens):
     return (norm(x[:, -1:]) @ params["unembed"]).argmax(-1)
 
 
+@pytest.mark.slow
 def test_tokens_are_those_of_the_model_without_a_cache():
     prefill, decode = make_plans(TINY, 3, mesh=GRID, hardware=FREE_LINKS)
     params, cache = decode.init(create, jax.random.key(0), TINY)

@@ -11,7 +11,7 @@ from autopar.testing import FREE_LINKS
 from examples import train_equinox, train_flax_linen, train_flax_nnx
 from tests.planning.helpers import GRID, assert_close, compilations, is_split
 
-pytestmark = pytest.mark.filterwarnings("error:.*(no sharding rule|has been planned)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(no sharding rule|has been planned)")]
 KEY = jax.random.key(0)
 
 
@@ -77,7 +77,6 @@ def test_equinox_with_functions_and_numbers_for_leaves():
         plan(eqx.nn.inference_mode(state[0]), state[1], *inputs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "width"),
     [(train_flax_nnx, 256), (train_flax_linen, 16), (train_equinox, 64)],
