@@ -6,6 +6,7 @@ import argparse
 import logging
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -76,7 +77,7 @@ def _orbax(tool: str) -> tuple[Any, Any]:
     return ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
 
 
-def _saver(tool: str, path: Path, count: int, rows: int) -> Callable[[], object]:
+def _saver(tool: str, path: Path, count: int, rows: int) -> Callable[[], Any]:
     state = _state(count, rows)
     if tool == "autopar":
         return partial(checkpoint.save, path, state)
@@ -96,7 +97,7 @@ def _saver(tool: str, path: Path, count: int, rows: int) -> Callable[[], object]
     return write
 
 
-def _loader(tool: str, path: Path, count: int, rows: int) -> Callable[[], object]:
+def _loader(tool: str, path: Path, count: int, rows: int) -> Callable[[], Any]:
     target = _target(count, rows, (4, 2), P("dp", "mp"))
     if tool == "autopar":
         return partial(checkpoint.load, path, target)
@@ -124,7 +125,8 @@ def measure(tool: str, action: str, folder: Path, count: int, rows: int) -> Usag
     result, usage = metered(work)
     if action != "save" and tool != "plain file":
         base = _base(rows)
-        if len(result) != count or any((np.asarray(result[_name(i)]) != base + i).any() for i in range(count)):
+        shards = ((i, shard) for i in range(count) for shard in result[_name(i)].addressable_shards)
+        if len(result) != count or any((np.asarray(s.data) != base[s.index] + i).any() for i, s in shards):
             raise RuntimeError(f"{tool} loaded other values than it saved")
     return usage
 
@@ -144,6 +146,7 @@ def _race(
             for action, seen in usages[case].items():
                 args = (case.tool, action, Path(folder).resolve(), case.arrays, case.rows)
                 seen.append(in_fresh_process(_measure_alone, *args))
+                print(f"{case.arrays} arrays, {case.tool}, {action}: {seen[-1]}", file=sys.stderr)
                 os.sync()  # what one tool left unflushed must not slow the next
     return {case: {action: _summed_up(seen) for action, seen in usages[case].items()} for case in cases}
 

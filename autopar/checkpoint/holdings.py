@@ -178,7 +178,7 @@ def _detached(block: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _on_one_cpu(sharding: Sharding) -> bool:
+def _on_one_cpu(sharding: Any) -> bool:
     return [device.platform for device in sharding.device_set] == ["cpu"]
 
 

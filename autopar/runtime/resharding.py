@@ -150,7 +150,10 @@ def _move(leaf: Any, target: NamedSharding) -> jax.Array:
     if not source.addressable_devices and not target.addressable_devices:  # XLA would abort this process
         return jax.make_array_from_single_device_arrays(leaf.shape, target, [], dtype=leaf.dtype)
     if isinstance(source, NamedSharding) and source.spec.unreduced:
-        return _move(jax.sharding.reshard(leaf, source.update(spec=source.spec.update(unreduced=frozenset()))), target)
+        summed = source.update(
+            spec=partition_spec(layout_of(DistSpec.from_sharding(source, leaf.ndim)).dims, source.mesh.axis_names)
+        )
+        return _move(jax.sharding.reshard(leaf, summed), target)
     if leaf.weak_type and not leaf.ndim and leaf.is_fully_addressable and target.is_fully_addressable:
         return jax.device_put(leaf, target, may_alias=False)  # stays weak, or the user's step would promote otherwise
     if not leaf.size:

@@ -120,7 +120,7 @@ def _rounds(held: dict[int, _Corner], wanted: dict[int, _Corner]) -> list[list[t
             lacking[corner].append(device)
     rounds = []
     while any(lacking.values()):
-        pairs = []
+        pairs: list[tuple[int, int]] = []
         for corner, receivers in lacking.items():
             pairs += zip(holders[corner], receivers, strict=False)
             served, lacking[corner] = receivers[: len(holders[corner])], receivers[len(holders[corner]) :]
