@@ -10,6 +10,8 @@ _HOMES = {
     "CheckpointError": "autopar.errors",
     "DistSpec": "autopar.mesh.dist_spec",
     "Hardware": "autopar.cost.hardware",
+    "Pipeline": "autopar.pipelines.entry",
+    "PipelineState": "autopar.pipelines.state",
     "Plan": "autopar.planning.plans",
     "PlanError": "autopar.errors",
     "ProcessMesh": "autopar.mesh.process_mesh",
@@ -20,10 +22,12 @@ _HOMES = {
     "complete": "autopar.planning.entry",
     "initialize": "autopar.runtime.processes",
     "parallelize": "autopar.planning.decorator",
+    "pipeline": "autopar.pipelines.entry",
     "plan": "autopar.planning.entry",
     "register_rule": "autopar.graph.rules.custom",
     "reshard": "autopar.runtime.resharding",
     "shard_tensor": "autopar.runtime.placement",
+    "stage_boundary": "autopar.pipelines.marks",
 }
 
 __all__ = [*_HOMES, *_PACKAGES]
@@ -42,6 +46,10 @@ if typing.TYPE_CHECKING:  # editors and type checkers read these; a test keeps t
     from autopar.mesh.process_mesh import ProcessMesh as ProcessMesh
     from autopar.optim.reductions import all_reduce as all_reduce
     from autopar.optim.replicas import broadcast_parameters as broadcast_parameters
+    from autopar.pipelines.entry import Pipeline as Pipeline
+    from autopar.pipelines.entry import pipeline as pipeline
+    from autopar.pipelines.marks import stage_boundary as stage_boundary
+    from autopar.pipelines.state import PipelineState as PipelineState
     from autopar.planning.decorator import parallelize as parallelize
     from autopar.planning.entry import complete as complete
     from autopar.planning.entry import plan as plan

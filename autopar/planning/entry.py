@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from autopar.cost.hardware import Hardware, resolve_hardware
 from autopar.cost.outcome import Outcome
+from autopar.cost.pricing import Priced
 from autopar.errors import PlanError, SpecError
 from autopar.graph.context import enclosing_mesh, refuse_manual_axes
 from autopar.graph.tracing import ArgNums, Boundary, Trace
@@ -28,6 +29,7 @@ from autopar.units import parse_bytes
 
 # The rest is left for the runtime's own buffers, fragmentation and the error of the model.
 _USABLE_MEMORY = 0.9
+_ENTRIES = ("autopar.planning", "autopar.pipelines")
 
 
 def plan(
@@ -92,12 +94,12 @@ def plan(
     names = (never_recompute,) if isinstance(never_recompute, str) else tuple(never_recompute)
     if not isinstance(recompute, bool):
         raise PlanError(f"recompute is True or False, not {recompute!r}")
-    goal = Goal(hardware, _limit_in_bytes(memory_limit, hardware), recompute, names)
+    goal = Goal(hardware, limit_in_bytes(memory_limit, hardware), recompute, names)
     meshes = candidate_meshes(count, hardware) if isinstance(mesh, int) else [as_process_mesh(mesh)]
     outcome = search_graph(trace.graph(meshes[0]), meshes, goal)
     if isinstance(mesh, int):
         outcome = on_ranks(outcome, order_devices(outcome.priced.program.mesh))
-    return _finish(trace, outcome, _foreign_devices(mesh))
+    return _finish(trace, outcome, foreign_devices(mesh))
 
 
 def complete(
@@ -128,10 +130,10 @@ def complete(
     process_mesh = as_process_mesh(mesh)
     trace = Trace(fn, args, boundary, process_mesh)
     outcome = complete_graph(trace.graph(process_mesh), process_mesh, resolve_hardware(hardware, process_mesh.size))
-    return _finish(trace, outcome, _foreign_devices(mesh))
+    return _finish(trace, outcome, foreign_devices(mesh))
 
 
-def _limit_in_bytes(limit: float | str | None, hardware: Hardware) -> float:
+def limit_in_bytes(limit: float | str | None, hardware: Hardware) -> float:
     if limit is None:
         return _USABLE_MEMORY * hardware.memory_bytes
     try:
@@ -153,7 +155,7 @@ def _settle_mesh(mesh: MeshLike | int | None, trace: Trace) -> MeshLike | int:
     return pinned
 
 
-def _foreign_devices(mesh: object) -> Sequence[Any] | None:
+def foreign_devices(mesh: object) -> Sequence[Any] | None:
     """The devices of a JAX mesh that are not the default backend's, such as those of a compile-only topology."""
     if isinstance(mesh, Mesh) and not set(mesh.devices.flat) <= set(jax.devices()):
         return list(mesh.devices.flat)
@@ -161,16 +163,20 @@ def _foreign_devices(mesh: object) -> Sequence[Any] | None:
 
 
 def _finish(trace: Trace, outcome: Outcome, devices: Sequence[Any] | None) -> Plan:
-    priced = outcome.priced
-    for name, sentence in unknown_primitives(priced).items():
-        # Printing is meant to happen once, on whole values, so it is only noted in `explain`.
-        if priced.program.mesh.size > 1 and not name.startswith("debug_"):
-            warn_caller(sentence)
+    warn_of_unknown_primitives([outcome.priced])
     return Plan(trace, outcome, devices)
+
+
+def warn_of_unknown_primitives(programs: Sequence[Priced]) -> None:
+    split = (priced for priced in programs if priced.program.mesh.size > 1)
+    for name, sentence in {name: s for priced in split for name, s in unknown_primitives(priced).items()}.items():
+        # Printing is meant to happen once, on whole values, so it is only noted in `explain`.
+        if not name.startswith("debug_"):
+            warn_caller(sentence)
 
 
 def warn_caller(message: str) -> None:
     """Warns at the line of the nearest caller outside this package."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()))
-    level = next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") != __package__), 1)
+    level = next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") not in _ENTRIES), 1)
     warnings.warn(message, stacklevel=level)

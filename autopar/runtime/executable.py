@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.tree_util import default_registry
 
 from autopar.errors import PlanError, listing
@@ -78,7 +78,7 @@ class Executable:
         return _with_shardings(list(map(abstract, self.trace.large_constants)), self._constant_shardings)
 
     def _lower(self, args: Sequence[Any], donated: Sequence[int], flat: bool = True) -> jax.stages.Lowered:
-        options = _CPU_OPTIONS if self.jax_mesh.devices.flat[0].platform == "cpu" else None
+        options = compiler_options(self.jax_mesh)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, args)
         jitted = self._jit(shardings, flat, donate_argnums=donated, compiler_options=options)
         with jax.set_mesh(None), jax.enable_x64(self.trace.x64):
@@ -167,7 +167,7 @@ class Executable:
             raise PlanError(listing("the plan was made for other arguments (plan again, or use parallelize)", problems))
         leaves, _ = flatten_static(self.signature.dynamic_part(args))
         paths = (path for _, path, _ in self.signature.leaves)
-        if problems := [f"{path} {fault}" for path, x in zip(paths, leaves, strict=False) if (fault := _no_data(x))]:
+        if problems := [f"{path} {fault}" for path, x in zip(paths, leaves, strict=False) if (fault := why_no_data(x))]:
             raise PlanError(listing("an argument has no data", problems))
         return leaves
 
@@ -213,11 +213,15 @@ class Executable:
         raise PlanError(listing("the initialiser must return the plan's leading arguments", problems))
 
 
+def compiler_options(mesh: Mesh) -> dict[str, str] | None:
+    return _CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+
+
 def _with_shardings(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:
     return [leaf.update(sharding=sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
 
 
-def _no_data(leaf: Any) -> str:
+def why_no_data(leaf: Any) -> str:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return "is a ShapeDtypeStruct; use plan.lower() to compile without data"
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted():

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: cuts a loss function into stages, and has the planner plan each."""

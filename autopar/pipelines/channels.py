@@ -1,0 +1,71 @@
+"""The ops that join the stages' graphs, and those that divide a graph into programs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.cost.hardware import Hardware, island_capacity
+from autopar.graph.ir import Op, OpKind, Phase, Value
+from autopar.graph.origin import UNKNOWN
+from autopar.graph.rules.base import Rule, Work, identity
+from autopar.mesh.process_mesh import ProcessMesh
+
+BEFORE, AFTER = "before", "after"
+
+
+class PartName(NamedTuple):
+    """A stage has a program per chunk and pass, and one per round before and after the microbatches."""
+
+    phase: str
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """Both ends hold the value in one layout, so each device sends its block to the device in the same place."""
+
+    value: Value
+    source: int
+    target: int | None  # None is every stage
+
+
+class Links:
+    def __init__(self, hardware: Hardware, meshes: Sequence[ProcessMesh]) -> None:
+        self._hardware = hardware
+        capacity = island_capacity(hardware)
+        self._islands = [np.array(mesh.process_ids) // capacity if capacity else np.zeros(1) for mesh in meshes]
+        self.between = cache(self._between)
+
+    def _between(self, source: int, target: int | None) -> tuple[float, float]:
+        """The latency and each device's bandwidth."""
+        hardware, targets = self._hardware, self._islands if target is None else [self._islands[target]]
+        latency, bandwidth = hardware.link_latency, hardware.link_bandwidth
+        if any((islands != self._islands[source]).any() for islands in targets):
+            latency = latency if hardware.network_latency is None else hardware.network_latency
+            bandwidth = hardware.network_bandwidth or bandwidth
+        return latency, bandwidth * hardware.link_efficiency
+
+    def send(self, channel: Channel, value: Value, phase: Phase) -> Op:
+        return self._end(channel, [value], [], phase)
+
+    def receive(self, channel: Channel, phase: Phase) -> Op:
+        return self._end(channel, [], [channel.value.like()], phase)
+
+    def _end(self, channel: Channel, inputs: list[Value], outputs: list[Value], phase: Phase) -> Op:
+        shape = channel.value.shape
+        rule = identity(shape, (0,) * len(inputs), (0,) * len(outputs), linear=False)._replace(work=Work.KERNEL)
+        params = {"channel": channel, "bandwidth": self.between(channel.source, channel.target)[1]}
+        pin = ((),) * len(shape) if channel.target is None else None
+        name = "send" if inputs else "receive"
+        return Op(name, OpKind.TRANSFER, inputs, outputs, UNKNOWN, rule, params=params, pin=pin, phase=phase)
+
+
+def start_part(name: PartName, phase: Phase) -> Op:
+    return Op(
+        "part", OpKind.PART, [], [], UNKNOWN, Rule((), (), (), work=Work.VIEW), params={"part": name}, phase=phase
+    )

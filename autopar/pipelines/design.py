@@ -1,0 +1,247 @@
+"""A pipeline for one mesh and number of microbatches: its cuts, the plan of each stage, and its modelled time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autopar.cost.hardware import Hardware, island_capacity
+from autopar.cost.outcome import Outcome
+from autopar.cost.pricing import routine_seconds
+from autopar.errors import PlanError
+from autopar.graph.fingerprints import exact_fingerprint
+from autopar.graph.ir import Graph, OpKind, Role
+from autopar.graph.recomputation import Depth, find_segments, recompute
+from autopar.mesh.layout import Layout
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.pipelines.channels import AFTER, BEFORE, Channel, Links, PartName
+from autopar.pipelines.cuts import Profile
+from autopar.pipelines.forward import ForwardPass
+from autopar.pipelines.job import Job
+from autopar.pipelines.parts import StageProgram
+from autopar.pipelines.schedules import BACKWARD, FORWARD, make_schedule
+from autopar.pipelines.sections import Sections
+from autopar.pipelines.simulation import Simulation, StageTimes, simulate
+from autopar.pipelines.stage_graphs import StageGraph, StageGraphs
+from autopar.program.steps import Buffer
+from autopar.search.planner import Goal, best_effort, complete_graph, transplant
+from autopar.search.shortfall import does_not_fit
+
+_RECUTS = 4
+_OFFLOADED_IN_FLIGHT = 2  # one in use, and one on its way
+
+
+class Activations(StrEnum):
+    AUTO = "auto"
+    KEEP = "keep"
+    RECOMPUTE = "recompute"
+    OFFLOAD = "offload"
+
+
+@dataclass(frozen=True)
+class Settings:
+    axis: str
+    schedule: Any
+    chunks: int
+    hardware: Hardware
+    memory_limit: float
+    activations: Activations
+    donate: bool
+
+
+class Estimate(NamedTuple):
+    mesh: ProcessMesh
+    microbatches: int
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    graph: StageGraph
+    outcome: Outcome
+
+    @cached_property
+    def program(self) -> StageProgram:
+        return StageProgram(self.outcome.priced.program)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.outcome.priced.cost.peak_bytes
+
+    def saved(self, chunk: int) -> list[Buffer]:
+        """What a forward pass leaves for the backward pass."""
+        forward = self.program.parts[PartName(FORWARD, chunk)]
+        return [b for b in forward.routine.outputs if b not in forward.spent and b not in self.program.carried]
+
+
+class Design:
+    """Stages are planned when first needed, in order, since each fixes the layouts of what it exchanges with later ones."""
+
+    def __init__(self, job: Job, settings: Settings, mesh: ProcessMesh, microbatches: int) -> None:
+        self.job, self.settings, self.mesh, self.microbatches = job, settings, mesh, microbatches
+        self.meshes = mesh.split(settings.axis)
+        count = len(self.meshes)
+        self.schedule = make_schedule(settings.schedule, count, microbatches, settings.chunks if count > 1 else 1)
+        self.links = Links(settings.hardware, self.meshes)
+        self._pins = job.pins(self.meshes[0], settings.axis, job.batch_size // microbatches)
+        self.forward = ForwardPass(job.loss_fn, job.signature, microbatches, job.has_aux, self.meshes[0])
+        self.profile = Profile(self.forward, settings.hardware, self.meshes[0])
+        self.profile.check_room(count, self.schedule.chunks)
+        self.recomputes_loops = settings.activations is Activations.RECOMPUTE
+        self._budgets = [math.inf] * (count * self.schedule.chunks)
+        self._cut()
+
+    def in_flight(self, stage: int) -> float:
+        """In sets of the activations of all its chunks."""
+        count = self.schedule.in_flight(stage)
+        count = min(count, _OFFLOADED_IN_FLIGHT) if self.settings.activations is Activations.OFFLOAD else count
+        return max(count / self.schedule.chunks, 1.0)
+
+    def _cut(self) -> bool:
+        count = len(self.meshes)
+        in_flight = [self.in_flight(stage) for stage in range(count)] * self.schedule.chunks
+        bounds = self.profile.balanced(in_flight, self._budgets, self.links.between(0, count - 1)[1])
+        if bounds is None:
+            return False
+        self.bounds, self.sections = bounds, Sections(self.profile, bounds, self.recomputes_loops)
+        self.graphs = StageGraphs(self.job, self.sections, self.meshes, self.links, self.microbatches, self._pins)
+        self.stages: list[Stage] = []
+        self._layouts: dict[Channel, Layout] = {}
+        self._twins: dict[object, Outcome] = {}
+        return True
+
+    def _plan_next(self) -> Stage:
+        number, settings = len(self.stages), self.settings
+        own, mesh = self.graphs.step(number, self.in_flight(number), settings.donate), self.meshes[number]
+        graph = _with_all_recomputed(own.graph) if settings.activations is Activations.RECOMPUTE else own.graph
+        for op in graph.body.walk():
+            if op.kind is OpKind.TRANSFER and (layout := self._layouts.get(op.params["channel"])) is not None:
+                op.pin = layout.dims if all(op.params["channel"].value.shape) else None
+        islands = np.array(mesh.process_ids) // (island_capacity(settings.hardware) or math.inf)
+        key = (exact_fingerprint(graph), *(a.pin for a in graph.arguments), (islands - islands.min()).tobytes())
+        outcome = transplant(self._twins[key], graph, mesh) if key in self._twins else None
+        if outcome is None or not self._fits(outcome):
+            goal = Goal(settings.hardware, settings.memory_limit, settings.activations is Activations.AUTO)
+            outcome = self._twins[key] = best_effort(graph, [mesh], goal)
+        self.stages.append(stage := Stage(own, outcome))
+        for part in stage.program.parts.values():
+            self._layouts.update((channel, buffer.layout) for channel, buffer in (part.sends | part.receives).items())
+        return stage
+
+    def _fits(self, outcome: Outcome) -> bool:
+        return outcome.priced.cost.peak_bytes <= self.settings.memory_limit
+
+    def _first_too_large(self, count: int) -> int | None:
+        """Plans the first `count` stages, and turns to recomputing the layers of scans if one does not fit."""
+        while len(self.stages) < count and (not self.stages or self._fits(self.stages[-1].outcome)):
+            self._plan_next()
+        if self._fits(self.stages[-1].outcome):
+            return None
+        if self.settings.activations is Activations.AUTO and not self.recomputes_loops and self.forward.has_plain_scans:
+            self.recomputes_loops = True
+            self._cut()
+            return self._first_too_large(count)
+        return len(self.stages) - 1
+
+    def estimate(self) -> Estimate:
+        """From the plan of the first stage alone, which has the most in flight. The others are scaled from it."""
+        self._first_too_large(1)
+        count, first = len(self.meshes), self._times(0)
+        rough = np.diff(self.profile.seconds[self.bounds]).reshape(-1, count)
+        scales = rough / max(rough[:, 0].sum(), 1e-30)
+        times = [
+            first._replace(forward=own * sum(first.forward), backward=own * sum(first.backward)) for own in scales.T
+        ]
+        sent = max(self._transfers(0).values(), default=0.0)
+        transfers = {(phase, number): sent for phase in (FORWARD, BACKWARD) for number in range(rough.size)}
+        seconds = simulate(self.schedule, [first, *times[1:]], transfers, self._meeting()).seconds
+        return Estimate(self.mesh, self.microbatches, seconds, self.stages[0].peak_bytes)
+
+    def complete(self) -> None:
+        """Plans every stage. One that does not fit is given less, and the others more."""
+        count, least = len(self.meshes), None
+        for _ in range(_RECUTS + 1):
+            if (number := self._first_too_large(count)) is None:
+                return
+            outcome = self.stages[number].outcome
+            if least is None or outcome.priced.cost.peak_bytes < least[1].priced.cost.peak_bytes:
+                least = number, outcome
+            share = min(max(self.settings.memory_limit / outcome.priced.cost.peak_bytes, 0.5), 0.97)
+            for section, (start, stop) in list(enumerate(pairwise(self.bounds)))[number::count]:
+                self._budgets[section] = share * float(self.profile.held_bytes(start, stop, self.in_flight(number)))
+            if not self._cut():
+                break
+        assert least is not None
+        advice = "use more microbatches or stages, or activations='offload'"
+        raise PlanError(f"stage {least[0]}: {does_not_fit(least[1], self.settings.memory_limit, True)}\n  {advice}")
+
+    def _times(self, number: int) -> StageTimes:
+        stage, hardware = self.stages[number], self.settings.hardware
+        timing, main = stage.outcome.priced.timing, stage.outcome.priced.program.main
+        seconds = {name: routine_seconds(part.routine, timing) for name, part in stage.program.parts.items()}
+        chunks = range(self.schedule.chunks)
+        if self.settings.activations is Activations.OFFLOAD and self.schedule.in_flight(number) > 1:
+            for chunk in chunks:
+                moving = (1 - hardware.overlap) * sum(
+                    timing.feed_seconds(b.value, b.layout) for b in stage.saved(chunk)
+                )
+                for phase in (FORWARD, BACKWARD):
+                    seconds[PartName(phase, chunk)] += moving
+        arguments = zip(main.inputs, stage.graph.graph.arguments, strict=True)
+        feeding = sum(timing.feed_seconds(b.value, b.layout) for b, a in arguments if a.role is Role.INPUT)
+        for part in stage.program.rounds(AFTER):
+            seconds[part.name] += self._sending(stage, part.name)
+        forward, backward, before, after = (
+            [time for name, time in sorted(seconds.items()) if name.phase == phase]
+            for phase in (FORWARD, BACKWARD, BEFORE, AFTER)
+        )
+        return StageTimes(forward, backward, feeding + sum(before), after)
+
+    def _sending(self, stage: Stage, name: PartName) -> float:
+        latency, total = 0.0, 0.0
+        for channel, buffer in stage.program.parts[name].sends.items():
+            if channel.target is not None:
+                start, bandwidth = self.links.between(channel.source, channel.target)
+                latency, total = max(latency, start), total + buffer.nbytes(self.meshes[0].shape) / bandwidth
+        return latency + total
+
+    def _transfers(self, number: int) -> dict[tuple[str, int], float]:
+        return {
+            (phase, chunk * len(self.meshes) + number): self._sending(self.stages[number], PartName(phase, chunk))
+            for phase in (FORWARD, BACKWARD)
+            for chunk in range(self.schedule.chunks)
+        }
+
+    def _meeting(self) -> float:
+        return (len(self.meshes) - 1).bit_length() * self.links.between(0, None)[0]
+
+    @cached_property
+    def times(self) -> list[StageTimes]:
+        return [self._times(number) for number in range(len(self.stages))]
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        transfers = {key: time for number in range(len(self.stages)) for key, time in self._transfers(number).items()}
+        return simulate(self.schedule, self.times, transfers, self._meeting())
+
+    def starting_stages(self) -> Sequence[Stage]:
+        """The programs that make the optimizer's first state."""
+        pins = [
+            {key: buffer.layout.dims for key, buffer in zip(s.graph.inputs, s.program.program.main.inputs, strict=True)}
+            for s in self.stages
+        ]
+        pairs = zip(self.graphs.start(pins), self.meshes, strict=True)
+        return [Stage(own, complete_graph(own.graph, mesh, self.settings.hardware)) for own, mesh in pairs]
+
+
+def _with_all_recomputed(graph: Graph) -> Graph:
+    segments = find_segments(graph)
+    return recompute(graph, segments, dict.fromkeys(range(len(segments)), Depth.FULL))

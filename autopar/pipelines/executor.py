@@ -1,0 +1,195 @@
+"""Runs the stages' programs in the order of a schedule. Every process follows one order, so none waits in vain."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.graph.ir import Role
+from autopar.mesh.layout import replicated
+from autopar.pipelines.channels import AFTER, BEFORE, Channel, PartName
+from autopar.pipelines.compiled_parts import CompiledPart
+from autopar.pipelines.design import Stage
+from autopar.pipelines.mail import Mail
+from autopar.pipelines.parts import Part
+from autopar.pipelines.schedules import BACKWARD, FORWARD
+from autopar.pipelines.transport import Transport
+from autopar.program.steps import Buffer
+from autopar.report.timeline import Slot
+from autopar.runtime.placement import place
+
+# A runtime may allocate a program's results when it is dispatched, so the host must not get far ahead of a stage.
+_MOST_AHEAD = 2
+
+_Arrays = dict[Buffer, Any]
+
+
+class Executor:
+    def __init__(
+        self, stages: Sequence[Stage], transport: Transport, slots: Sequence[Slot] = (), offload: bool = False
+    ) -> None:
+        """`slots` are the simulated passes, each after all that it waits for."""
+        self.stages, self.transport, self.offload = stages, transport, offload
+        self.programs = [stage.program for stage in stages]
+        self.rounds = {phase: [part.name for part in self.programs[0].rounds(phase)] for phase in (BEFORE, AFTER)}
+        mails = {name: Mail([program.parts[name] for program in self.programs]) for name in self.rounds[AFTER]}
+        self.mails = {name: mail for name, mail in mails.items() if mail.width}
+        self.inboxes = {
+            channel: buffer
+            for program in self.programs
+            for part in program.parts.values()
+            for channel, buffer in part.receives.items()
+        }
+        self.parts = {
+            (number, name): self._compile(number, part)
+            for number, program in enumerate(self.programs)
+            for name, part in program.parts.items()
+            if transport.is_local[number]
+        }
+        passes = [slot for slot in slots if slot.phase in (FORWARD, BACKWARD)]
+        events = [
+            (time, i, is_end) for i, slot in enumerate(passes) for is_end, time in enumerate((slot.start, slot.stop))
+        ]
+        self.events = [(passes[i], bool(is_end)) for _, i, is_end in sorted(events)]
+        latest: dict[int, Slot] = {}
+        self.turns_at_once: set[Slot] = set()  # passes whose activations are not worth offloading
+        for slot in passes:
+            if (last := latest.get(slot.stage)) and last[:3] == slot[:3]:
+                self.turns_at_once.update((last, slot))
+            latest[slot.stage] = slot
+        self._indices: dict[tuple[int, int], jax.Array] = {}
+
+    def _compile(self, number: int, part: Part) -> CompiledPart:
+        program = self.programs[number]
+        arguments = zip(program.program.main.inputs, program.program.graph.arguments, strict=True)
+        spare = set(program.carried.values())
+        if part.name.phase == AFTER:
+            spare = set(part.spent) - {buffer for buffer, a in arguments if not (a.donated and a.role is Role.STATE)}
+            spare -= set(part.sends.values())
+        inbox = self.mails.get(part.name._replace(number=part.name.number - 1))
+        return CompiledPart(part, program, number, self.transport, spare, inbox, self.mails.get(part.name))
+
+    def index(self, stage: int, microbatch: int) -> jax.Array:
+        if (stage, microbatch) not in self._indices:
+            self._indices[stage, microbatch] = place(
+                [np.int32(microbatch)], [self.transport.sharding(stage, replicated(0))]
+            )[0]
+        return self._indices[stage, microbatch]
+
+    def __call__(self, inputs: Sequence[Mapping[Hashable, Any]]) -> list[dict[Hashable, Any]]:
+        """Per stage, from the arrays that its graph takes to those that it gives."""
+        run = _Run(self, inputs)
+        run.rounds(BEFORE)
+        run.microbatches()
+        run.rounds(AFTER)
+        return [
+            {
+                key: held.get(buffer)
+                for key, buffer in zip(stage.graph.outputs, stage.program.program.main.outputs, strict=True)
+            }
+            for stage, held in zip(self.stages, run.held, strict=True)
+        ]
+
+
+class _Run:
+    def __init__(self, executor: Executor, inputs: Sequence[Mapping[Hashable, Any]]) -> None:
+        self.executor, self.programs, self.transport = executor, executor.programs, executor.transport
+        self.held: list[_Arrays] = [
+            {
+                buffer: given[key]
+                for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
+            }
+            for stage, given in zip(executor.stages, inputs, strict=True)
+        ]
+        self.passing: dict[tuple[int, int | None], _Arrays] = defaultdict(dict)  # per stage and microbatch
+        self.tokens: list[deque[jax.Array]] = [deque() for _ in self.programs]
+
+    def rounds(self, phase: str) -> None:
+        stages = range(len(self.programs))
+        rows: Sequence[Any] = [None] * len(stages)
+        for name in self.executor.rounds[phase]:
+            outboxes = [self._compute(stage, name, None, rows[stage]) for stage in stages]
+            for stage in stages:
+                self._send(stage, name, None)
+            if name in self.executor.mails:
+                rows = self.transport.gather(outboxes)
+
+    def microbatches(self) -> None:
+        loops = [(program.loop, held) for program, held in zip(self.programs, self.held, strict=True) if program.loop]
+        for loop, held in loops:
+            held.update(zip(loop.bodies[0].inputs, [held.get(buffer) for buffer in loop.inputs], strict=True))
+        for slot, is_end in self.executor.events:
+            name, offloads = (
+                PartName(slot.phase, slot.chunk),
+                self.executor.offload and slot not in self.executor.turns_at_once,
+            )
+            if offloads and not is_end and slot.phase == BACKWARD:
+                self._move_saved(slot, to_host=False)
+            if is_end:
+                self._send(slot.stage, name, slot.microbatch)
+            else:
+                self._compute(slot.stage, name, slot.microbatch, None)
+            if offloads and is_end and slot.phase == FORWARD:
+                self._move_saved(slot, to_host=True)
+        for program, (loop, held) in zip(self.programs, loops, strict=False):
+            held.update(zip(loop.outputs, [held[buffer] for buffer in program.carried.values()], strict=True))
+            later = {
+                *program.program.main.outputs,
+                *(b for part in program.rounds(AFTER) for b in (*part.routine.inputs, *part.sends.values())),
+            }
+            for buffer in held.keys() - later:
+                del held[buffer]
+
+    def _arrays(self, stage: int, microbatch: int | None) -> _Arrays:
+        return self.held[stage] if microbatch is None else self.passing[stage, microbatch]
+
+    def _compute(self, stage: int, name: PartName, microbatch: int | None, rows: Any) -> Any:
+        compiled = self.executor.parts.get((stage, name))
+        if compiled is None or compiled.is_empty:
+            return None
+        held, own, tokens = self.held[stage], self._arrays(stage, microbatch), self.tokens[stage]
+        if len(tokens) >= _MOST_AHEAD:
+            tokens.popleft().block_until_ready()
+        results = compiled.run(
+            [held[buffer] for buffer in compiled.donated],
+            [own[buffer] if buffer in own else held[buffer] for buffer in compiled.kept],
+            self.executor.index(stage, microbatch) if microbatch is not None and compiled.reads_index else None,
+            rows if compiled.reads_rows else None,
+        )
+        tokens.append(results.token)
+        carried = self.programs[stage].carried
+        for buffer, array in zip(compiled.outputs, results.arrays, strict=True):
+            if buffer in carried:
+                held[carried[buffer]] = array
+            else:
+                own[buffer] = array
+        return results.outbox
+
+    def _send(self, stage: int, name: PartName, microbatch: int | None) -> None:
+        """Then forgets what the part was the last to need."""
+        part, own = self.programs[stage].parts[name], self._arrays(stage, microbatch)
+        by_target: dict[int, list[Channel]] = defaultdict(list)
+        for channel in part.sends:
+            if channel.target is not None:
+                by_target[channel.target].append(channel)
+        for target, channels in by_target.items():
+            buffers = [part.sends[channel] for channel in channels]
+            arrays = [own[buffer] if buffer in own else self.held[stage].get(buffer) for buffer in buffers]
+            moved = self.transport.send(arrays, buffers, stage, target)
+            self._arrays(target, microbatch).update(
+                zip(map(self.executor.inboxes.__getitem__, channels), moved, strict=True)
+            )
+        for buffer in part.spent:
+            own.pop(buffer, None)
+
+    def _move_saved(self, slot: Slot, to_host: bool) -> None:
+        if self.transport.is_local[slot.stage]:
+            own, stage = self.passing[slot.stage, slot.microbatch], self.executor.stages[slot.stage]
+            saved = [buffer for buffer in stage.saved(slot.chunk) if buffer in own]
+            shardings = [self.transport.sharding(slot.stage, buffer.layout) for buffer in saved]
+            shardings = [sharding.with_memory_kind("pinned_host") if to_host else sharding for sharding in shardings]
+            own.update(zip(saved, jax.device_put([own[buffer] for buffer in saved], shardings), strict=True))

@@ -1,0 +1,102 @@
+"""What the user asks to have pipelined, checked and traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.errors import PlanError, SpecError, listing
+from autopar.graph.ir import Block, describe_array
+from autopar.graph.paths import leaves_with_paths
+from autopar.graph.signature import Signature, abstract, tree_differences
+from autopar.graph.spec_trees import spread_prefix
+from autopar.graph.tracing import Boundary, Trace, resolve_pins
+from autopar.mesh.dist_spec import DistSpec
+from autopar.mesh.pins import Pin
+from autopar.mesh.process_mesh import ProcessMesh
+from autopar.pipelines.forward import batch_size
+
+
+class Job:
+    """`params` and `opt_state` are abstract, with None for each leaf that is no array."""
+
+    def __init__(
+        self, loss_fn: Callable[..., Any], optimizer: Any, args: Sequence[Any], has_aux: bool, specs: tuple[Any, Any]
+    ) -> None:
+        if not callable(loss_fn):
+            raise PlanError(f"the first argument is the loss function, not a {type(loss_fn).__name__}")
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise PlanError(f"the second argument is an optax optimizer, not a {type(optimizer).__name__}")
+        self.loss_fn, self.optimizer, self.has_aux = loss_fn, optax.with_extra_args_support(optimizer), has_aux
+        self.signature = signature = Signature.of(loss_fn, args, ())
+        self.params, self.batch_size = signature.args[0], batch_size(signature)
+        leaves = leaves_with_paths(self.params, signature.names[0])
+        problems = [
+            f"{path} is {describe_array(x.shape, x.dtype)}"
+            for path, x in leaves
+            if not jnp.issubdtype(x.dtype, jnp.inexact)
+        ]
+        if problems or not leaves:
+            summary = "the parameters must be floating-point arrays; pass others as an argument after the batch"
+            raise PlanError(listing(summary, problems or ["there are none"]))
+        self.opt_state = jax.tree.map(abstract, jax.eval_shape(optimizer.init, self.params))
+        self._specs = [
+            spec
+            for prefix, tree, name in zip(specs, signature.args, signature.names, strict=False)
+            for spec in spread_prefix(prefix, tree, name, problems)
+        ]
+        if problems:
+            raise SpecError(listing("bad specs", problems))
+        self._updates: dict[Any, Trace] = {}
+
+    @property
+    def has_pins(self) -> bool:
+        return any(spec is not None for spec in self._specs)
+
+    def pins(self, mesh: ProcessMesh, axis: str, rows: int) -> dict[str, Pin | None]:
+        """By the path of a parameter or of a leaf of a microbatch, on the `mesh` of one stage."""
+        leaves = [
+            (path, leaf.update(shape=(rows, *leaf.shape[1:])) if number and leaf.shape else leaf)
+            for number, path, leaf in self.signature.leaves[: len(self._specs)]
+        ]
+        specs = [
+            s.partition_spec if isinstance(s, DistSpec) else s.spec if isinstance(s, NamedSharding) else s
+            for s in self._specs
+        ]
+        pairs = zip(leaves, specs, strict=True)
+        if named := [
+            path for (path, _), s in pairs if isinstance(s, PartitionSpec) and axis in jax.tree.leaves(tuple(s))
+        ]:
+            raise SpecError(listing(f"a spec is for within a stage, so it cannot name the axis {axis!r}", named))
+        return dict(zip((path for path, _ in leaves), resolve_pins(specs, leaves, mesh), strict=True))
+
+    def update(self, loss: Any, mesh: ProcessMesh) -> Block:
+        """From the parameters, the optimizer's state, the gradients and the loss, to the first two."""
+
+        def step(params: Any, opt_state: Any, grads: Any, loss: Any) -> tuple[Any, Any]:
+            updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
+            return optax.apply_updates(params, updates), opt_state
+
+        if loss.dtype not in self._updates:
+            trace = Trace(step, (self.params, self.opt_state, self.params, loss), Boundary(), None)
+            if problems := tree_differences(self.opt_state, trace.result[1], "opt_state"):
+                raise PlanError(listing("the optimizer's update must return a state like that of its init", problems))
+            self._updates[loss.dtype] = trace
+        return _closed(self._updates[loss.dtype], mesh)
+
+    def start(self, mesh: ProcessMesh) -> Block:
+        """From the parameters to the optimizer's first state."""
+        return _closed(Trace(self.optimizer.init, (self.params,), Boundary(), None), mesh)
+
+
+def _closed(trace: Trace, mesh: ProcessMesh) -> Block:
+    """Arrays that the optimizer closes over, such as masks, become part of the programs."""
+    body, count = trace.graph(mesh).body, len(trace.signature.leaves)
+    for value, constant in zip(body.inputs[count:], trace.large_constants, strict=True):
+        value.constant = constant
+    return Block(body.inputs[:count], body.ops, body.outputs)

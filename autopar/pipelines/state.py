@@ -1,0 +1,207 @@
+"""A pipeline's state: the user's own trees, with each leaf on the stage that updates it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from autopar.errors import PlanError, listing
+from autopar.graph.paths import leaves_with_paths
+from autopar.graph.signature import structure_of, tree_differences
+from autopar.graph.static_leaves import flatten_static, split_static
+from autopar.mesh.dist_spec import partition_spec
+from autopar.mesh.layout import Layout, ways
+from autopar.mesh.stripes import Stripes, is_stripes
+from autopar.pipelines.design import Design
+from autopar.pipelines.spreading import EVERYWHERE
+from autopar.pipelines.stage_graphs import Held
+from autopar.pipelines.transport import Transport, elsewhere, put
+from autopar.runtime.executable import why_no_data
+from autopar.runtime.placement import private_copy
+from autopar.runtime.resharding import reshard
+
+
+class PipelineState(NamedTuple):
+    """A leaf whose rows lie on several stages is a node with an array per stage. A checkpoint holds it as one array."""
+
+    params: Any
+    opt_state: Any
+
+
+class StateLayout:
+    """Leaves are numbered through the parameters, and on through the optimizer's state."""
+
+    def __init__(self, design: Design, transport: Transport) -> None:
+        self.design, self.transport, self.spreads = design, transport, design.graphs.state
+        self.layouts: dict[Held, Layout] = {
+            key: buffer.layout
+            for stage in design.stages
+            for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
+            if isinstance(key, Held)
+        }
+        self.stage_of = {
+            Held(i, k): p.stage for i, spread in enumerate(self.spreads) for k, p in enumerate(spread.places)
+        }
+        self.shardings = {
+            held: transport.everywhere if stage is None else transport.sharding(stage, self.layouts[held])
+            for held, stage in self.stage_of.items()
+        }
+        self._trees = structure_of(PipelineState(design.job.params, design.job.opt_state))
+        self.parameter_count = len(design.forward.parameters)
+        self._values = {held: self.spreads[held.leaf].values[held.place] for held in self.stage_of}
+        self.abstract = self.state_of(
+            {h: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=self.shardings[h]) for h, v in self._values.items()}
+        )
+        self._structure = structure_of(self.abstract)
+
+    def state_of(self, arrays: Mapping[Held, Any]) -> PipelineState:
+        leaves = []
+        for i, spread in enumerate(self.spreads):
+            pieces = [arrays[Held(i, k)] for k in range(len(spread.places))]
+            leaves.append(pieces[0] if spread.dim is None else Stripes(pieces, spread.dim))
+        return self._trees.unflatten(leaves)
+
+    def arrays_of(self, state: Any) -> dict[Held, jax.Array]:
+        """Checked, in place, and each in memory of its own."""
+        leaves, structure = jax.tree.flatten(state)
+        arrays = dict(zip(self.stage_of, leaves, strict=False))
+        if structure != self._structure or not all(map(self._is_ready, arrays, leaves)):
+            problems = tree_differences(self.abstract, state, "state")
+            problems = problems or [
+                f"{path} {fault}" for path, x in leaves_with_paths(state, "state") if (fault := why_no_data(x))
+            ]
+            if problems:
+                summary = "this is not this pipeline's state; make one with pipe.init(params, opt_state=...)"
+                raise PlanError(listing(summary, problems))
+            arrays = {held: x if self._is_ready(held, x) else self._own(x, held) for held, x in arrays.items()}
+        uses = Counter(map(id, arrays.values()))
+        return {held: _copied(x) if uses[id(x)] > 1 else x for held, x in arrays.items()}
+
+    def _is_ready(self, held: Held, leaf: Any) -> bool:
+        value = self._values[held]
+        is_placed = isinstance(leaf, jax.Array) and leaf.sharding == self.shardings[held] and not leaf.is_deleted()
+        return is_placed and (leaf.shape, leaf.dtype) == (value.shape, value.dtype)
+
+    def _own(self, leaf: Any, held: Held) -> jax.Array:
+        """In place, and safe to donate."""
+        if not isinstance(leaf, jax.Array) or leaf.weak_type:
+            leaf = np.array(leaf, self._values[held].dtype)
+        return _copied(put(leaf, self.shardings[held]))
+
+    def by_stage(self, arrays: Mapping[Held, jax.Array]) -> list[dict[Hashable, Any]]:
+        stages: list[dict[Hashable, Any]] = [{} for _ in self.transport.meshes]
+        for held, array in arrays.items():
+            if (stage := self.stage_of[held]) is not None:
+                stages[stage][held] = array
+                continue
+            for own, copy in zip(stages, self.transport.copies(array), strict=True):
+                own[held] = copy
+        return stages
+
+    def from_stages(self, stages: Sequence[Mapping[Hashable, Any]]) -> dict[Held, jax.Array]:
+        arrays = {}
+        for held, stage in self.stage_of.items():
+            if held not in stages[stage or 0]:
+                continue
+            if stage is None:
+                arrays[held] = self.transport.joined([own[held] for own in stages])
+            elif self.transport.is_local[stage]:
+                arrays[held] = stages[stage][held]
+            else:
+                arrays[held] = elsewhere(self._values[held].shape, self._values[held].dtype, self.shardings[held])
+        return arrays
+
+    def _pieces(self, leaf: int, whole: Any) -> dict[Held, Any]:
+        spread = self.spreads[leaf]
+        if spread.dim is None:
+            return {Held(leaf, 0): whole}
+        size, lead = spread.whole.shape[spread.dim], (slice(None),) * spread.dim
+        return {
+            Held(leaf, k): whole[(*lead, slice(int(p.start * size), int(p.stop * size)))]
+            for k, p in enumerate(spread.places)
+        }
+
+    def scatter(self, name: str, tree: Any) -> dict[Held, jax.Array]:
+        """Copies the user's `params` or `opt_state` to the stages."""
+        tree = split_static(tree)[0]
+        leaves, structure = jax.tree.flatten(tree, is_leaf=is_stripes)
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_stripes(leaf) else leaf for leaf in leaves]
+        problems = tree_differences(getattr(self.design.job, name), jax.tree.unflatten(structure, shapes), name)
+        problems = problems or [
+            f"{path} {fault}" for path, x in leaves_with_paths(tree, name) if (fault := why_no_data(x))
+        ]
+        if problems:
+            raise PlanError(listing(f"the pipeline cannot start from this {name}", problems))
+        arrays = {}
+        for number, leaf in enumerate(leaves, 0 if name == "params" else self.parameter_count):
+            is_apart = is_stripes(leaf) or (
+                self.spreads[number].dim is not None and isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+            )
+            for held, piece in self._pieces(number, self._whole(number, leaf) if is_apart else leaf).items():
+                arrays[held] = self._own(piece, held)
+        return arrays
+
+    def born(self, fn: Callable[..., Any], args: Sequence[Any]) -> dict[Held, jax.Array]:
+        """Each stage runs `fn` for its own parameters, and XLA drops the work for the rest."""
+        leaves, structure = jax.tree.flatten(args)
+        given = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)}
+
+        @jax.jit
+        def initialise(traced: dict[int, Any]) -> Any:
+            return split_static(
+                fn(*jax.tree.unflatten(structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            )[0]
+
+        shapes = {i: jax.ShapeDtypeStruct(leaf.shape, jax.typeof(leaf).dtype) for i, leaf in given.items()}
+        if problems := tree_differences(self.design.job.params, jax.eval_shape(initialise, shapes), "params"):
+            raise PlanError(listing("the initialiser must return the parameters", problems))
+        stages: list[dict[Hashable, Any]] = []
+        for stage, is_local in enumerate(self.transport.is_local):
+            wanted = [held for held, at in self.stage_of.items() if at == stage and held.leaf < self.parameter_count]
+
+            def own(traced: dict[int, Any], wanted: list[Held] = wanted) -> list[Any]:
+                params = flatten_static(initialise(traced))[0]
+                return [
+                    self._pieces(held.leaf, params[held.leaf])[held].astype(self._values[held].dtype) for held in wanted
+                ]
+
+            placed = {i: put(leaf, self.transport.sharding(stage, Layout(()))) for i, leaf in given.items()}
+            made = jax.jit(own, out_shardings=[self.shardings[h] for h in wanted])(placed) if is_local else wanted
+            stages.append(dict(zip(wanted, made, strict=True)))
+        return self.from_stages(stages)
+
+    def gathered(self, state: Any, name: str) -> list[jax.Array]:
+        """Copies of the leaves of `params` or `opt_state`, each one array on the whole mesh."""
+        own = getattr(self.state_of(self.arrays_of(state)), name)
+        leaves = enumerate(jax.tree.leaves(own, is_leaf=is_stripes), 0 if name == "params" else self.parameter_count)
+        return [
+            private_copy(whole) if (whole := self._whole(number, leaf)) is leaf else whole for number, leaf in leaves
+        ]
+
+    def _whole(self, number: int, leaf: Any) -> jax.Array:
+        """Split as on its first stage and, where a dimension allows, over the stages too."""
+        spread, mesh = self.spreads[number], self.design.mesh
+        cut = leaf.dim if is_stripes(leaf) else spread.dim
+        dims = [() if dim == cut else axes for dim, axes in enumerate(self.layouts[Held(number, 0)].dims)]
+        if spread.places != EVERYWHERE and len(self.transport.meshes) > 1:
+            wider = [(*axes, mesh.dim_names.index(self.transport.axis)) for axes in dims]
+            free = [
+                d for d, size in enumerate(spread.whole.shape) if d != cut and size % ways(wider[d], mesh.shape) == 0
+            ]
+            dims = [wider[dim] if dim in free[:1] else axes for dim, axes in enumerate(dims)]
+        sharding = NamedSharding(self.transport.whole, partition_spec(tuple(dims), mesh.dim_names))
+        if not is_stripes(leaf):
+            return reshard(leaf, sharding)
+        return jax.jit(lax.concatenate, static_argnums=1, out_shardings=sharding)(
+            reshard(list(leaf.pieces), sharding), cut
+        )
+
+
+def _copied(array: jax.Array) -> jax.Array:
+    return private_copy(array) if array.sharding.addressable_devices else array

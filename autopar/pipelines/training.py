@@ -1,0 +1,159 @@
+"""A designed pipeline, bound to devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.errors import PlanError, listing
+from autopar.graph.context import is_tracing
+from autopar.graph.static_leaves import flatten_static
+from autopar.pipelines.design import Activations, Design
+from autopar.pipelines.executor import Executor
+from autopar.pipelines.forward import Kind, Leaf
+from autopar.pipelines.sections import Piece
+from autopar.pipelines.stage_graphs import LOSS, Held
+from autopar.pipelines.state import PipelineState, StateLayout
+from autopar.pipelines.transport import Transport, elsewhere, put
+from autopar.runtime.executable import why_no_data
+from autopar.runtime.processes import check_agreement
+from autopar.runtime.resharding import reshard
+
+
+class Trainer:
+    def __init__(self, design: Design, devices: Sequence[Any] | None) -> None:
+        self.design, self.signature = design, design.job.signature
+        self.transport = Transport(design.mesh, design.settings.axis, devices)
+        self.layout = StateLayout(design, self.transport)
+        self._agreed = False
+        self._feeds = [
+            (number, key, self.transport.sharding(number, buffer.layout))
+            for number, stage in enumerate(design.stages)
+            for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
+            if isinstance(key, Piece)
+        ]
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        if is_tracing():
+            raise PlanError(
+                "a pipeline runs many programs, so it cannot be used under jit, grad or scan; call it from Python"
+            )
+        if not any(self.transport.is_local):
+            raise PlanError(f"process {jax.process_index()} has no device in the pipeline's mesh")
+        # An enclosing mesh would refuse the programs of every stage.
+        with jax.set_mesh(None), jax.enable_x64(self.design.forward.trace.x64):
+            for stage in () if self._agreed else self.design.stages:
+                check_agreement(stage.program.program, self.transport.whole)
+            self._agreed = True
+            yield
+
+    @cached_property
+    def executor(self) -> Executor:
+        offload = self.design.settings.activations is Activations.OFFLOAD
+        return Executor(self.design.stages, self.transport, self.design.simulation.slots, offload)
+
+    @cached_property
+    def _starter(self) -> Executor:
+        return Executor(self.design.starting_stages(), self.transport)
+
+    def init(self, params: dict[Held, jax.Array], opt_state: Any) -> PipelineState:
+        if opt_state is not None:
+            return self.layout.state_of(params | self.layout.scatter("opt_state", opt_state))
+        made = self.layout.from_stages(self._starter(self.layout.by_stage(params)))
+        return self.layout.state_of(self.layout.arrays_of(self.layout.state_of(params | made)))
+
+    def step(self, state: Any, data: Sequence[Any]) -> tuple[PipelineState, Any]:
+        given = self._checked(data)
+        inputs = self.layout.by_stage(self.layout.arrays_of(state))
+        for stage, piece, sharding in self._feeds:
+            inputs[stage][piece] = (
+                self._constants[stage, piece]
+                if piece.leaf.kind is Kind.CONSTANT
+                else put(_rows(given[piece.leaf], piece), sharding)
+            )
+        outputs = self.executor(inputs)
+        new = self.layout.state_of(self.layout.from_stages(outputs))
+        results = [self.transport.joined([own[LOSS] for own in outputs]), *self._aux(outputs[-1])]
+        return new, self.design.forward.trace.result_static.unflatten(results)
+
+    def _checked(self, data: Sequence[Any]) -> dict[Leaf, Any]:
+        """The leaves of the batch and of the further arguments, with a row per microbatch where those differ."""
+        signature, count = self.signature, self.design.microbatches
+        if len(data) != len(signature.args) - 1:
+            raise PlanError(
+                f"the pipeline was made for {len(signature.args) - 2} arguments after the batch, not {len(data) - 1}; "
+                "give examples of them to autopar.pipeline, after the batch"
+            )
+        leaves = [leaf for leaf in self.design.forward.leaves if leaf.kind not in (Kind.PARAMETER, Kind.CONSTANT)]
+        arrays = flatten_static(tuple(data))[0]
+        problems = [] if self._is_as_planned(data, arrays) else signature.differences([signature.whole_args[0], *data])
+        problems = problems or [
+            f"{leaf.path} {fault}" for leaf, x in zip(leaves, arrays, strict=True) if (fault := why_no_data(x))
+        ]
+        if problems:
+            raise PlanError(listing("the pipeline was made for other arguments", problems))
+        prepare: dict[Kind, Callable[[Any, Leaf], Any]] = {
+            Kind.SPLIT: lambda x, leaf: x.reshape(count, *leaf.value.shape),
+            Kind.KEY: lambda x, leaf: _folded(x, count),
+            Kind.SHARED: lambda x, leaf: (
+                x if isinstance(x, jax.Array) and not x.weak_type else np.asarray(x, leaf.value.dtype)
+            ),
+        }
+        return {leaf: prepare[leaf.kind](array, leaf) for leaf, array in zip(leaves, arrays, strict=True)}
+
+    @cached_property
+    def _planned(self) -> tuple[Any, list[Any]]:
+        arrays, static = flatten_static(self.signature.whole_args[1:])
+        return static, [(leaf.shape, leaf.dtype) for leaf in arrays]
+
+    def _is_as_planned(self, data: Sequence[Any], arrays: Sequence[Any]) -> bool:
+        types = [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in arrays]
+        return (flatten_static(tuple(data))[1], types) == self._planned
+
+    @cached_property
+    def _constants(self) -> dict[tuple[int, Piece], jax.Array]:
+        forward = self.design.forward
+        leaves = [leaf for leaf in forward.leaves if leaf.kind is Kind.CONSTANT]
+        arrays = dict(zip(leaves, forward.trace.large_constants, strict=True))
+        return {
+            (stage, p): put(_rows(arrays[p.leaf], p), sharding)
+            for stage, p, sharding in self._feeds
+            if p.leaf in arrays
+        }
+
+    def _aux(self, outputs: dict[Hashable, Any]) -> list[jax.Array]:
+        """On the last stage or, if there are several processes, where each can read them."""
+        last = self.design.stages[-1]
+        buffers = dict(zip(last.graph.outputs, last.program.program.main.outputs, strict=True))
+        results = []
+        for key in (key for key in outputs if isinstance(key, int)):
+            array, value = outputs[key], buffers[key].value
+            if array is None:
+                array = elsewhere(
+                    value.shape, value.dtype, self.transport.sharding(len(self.design.stages) - 1, buffers[key].layout)
+                )
+            results.append(
+                array if self.transport.everywhere.is_fully_addressable else reshard(array, self.transport.everywhere)
+            )
+        return results
+
+
+def _rows(array: Any, piece: Piece) -> Any:
+    return array if piece.span is None else array[slice(*piece.span)]
+
+
+@partial(jax.jit, static_argnums=1)
+def _folded(key: jax.Array, count: int) -> jax.Array:
+    def fold(one: jax.Array, index: jax.Array) -> jax.Array:
+        return jax.random.fold_in(one, index)
+
+    for _ in range(key.ndim if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 0):
+        fold = jax.vmap(fold, (0, None))
+    return jax.vmap(fold, (None, 0))(key, jnp.arange(count))
