@@ -90,7 +90,7 @@ def _host_copy(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array) or leaf.is_deleted():
         return leaf
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(np.array(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(_host_copy(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
     return np.array(leaf)
 
 
