@@ -20,7 +20,7 @@ def report_failure() -> None:
 
 def exchange_tokens(token: str, holdings: Sequence[Holding]) -> list[str]:
     """Every process's token, once it is known that all are ready and have the same tree."""
-    outline = repr([(path, leaf.shape, leaf.dtype.name, leaf.key_impl) for path, leaf, _ in holdings])
+    outline = repr([(path, leaf.shape, leaf.dtype.name, leaf.key_impl) for path, leaf, *_ in holdings])
     rows = _gather([1, checksum(outline.encode()) % 2**32, int(token[:8], 16), int(token[8:], 16)]).tolist()
     if failed := [process for process, row in enumerate(rows) if not row[0]]:
         raise CheckpointError(f"nothing was saved: processes {failed} could not start; read their errors")

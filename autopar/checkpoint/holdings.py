@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +17,14 @@ from jax.sharding import NamedSharding, Sharding
 from autopar.checkpoint.data_files import Part
 from autopar.checkpoint.manifest import CHUNK_BYTES
 from autopar.checkpoint.paths import flatten
-from autopar.checkpoint.pieces import slabs, whole_box
-from autopar.checkpoint.source import LeafInfo
+from autopar.checkpoint.pieces import box_shape, slabs, whole_box
+from autopar.checkpoint.source import Box, LeafInfo
 from autopar.checkpoint.tensor_files import DTYPES, as_bytes
 from autopar.collector import collector_paused
 from autopar.errors import CheckpointError, SpecError, listing
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
+from autopar.mesh.stripes import Stripes, is_stripes
 
 _STORABLE = frozenset(DTYPES.values())
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -31,11 +34,13 @@ class Holding(NamedTuple):
     path: str
     leaf: LeafInfo
     array: jax.Array | np.ndarray
+    origin: Shape  # where the array starts in the leaf, of which it may be one stripe
+    edges: Sequence[Sequence[int]] = ()  # per dimension, where any block of any stripe starts
 
 
 def holdings_of(tree: Any) -> list[Holding]:
     """Every leaf but the functions, which are code and not data. Any other leaf that cannot be stored is an error."""
-    paths, values, _ = flatten(tree)
+    paths, values, _ = flatten(tree, is_stripes)
     if isinstance(tree, str) or (values and all(map(_is_code, values))):
         raise CheckpointError(f"{tree!r:.80} cannot be saved, as it holds no arrays; give the path, and then the state")
     spec_of = functools.cache(_spec)
@@ -45,12 +50,16 @@ def holdings_of(tree: Any) -> list[Holding]:
             continue
         try:
             path.encode()
+            if is_stripes(value):
+                holdings += _stripes(path, value)
+                continue
             array, marks = _as_array(value)
             dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
             if dtype not in _STORABLE:
                 raise CheckpointError(f"has the dtype {array.dtype}; convert it to numbers, or put it in `info`")
             spec = spec_of(array.sharding, array.ndim) if isinstance(array, jax.Array) else None
-            holdings.append(Holding(path, LeafInfo(shape=array.shape, dtype=dtype, spec=spec, **marks), array))
+            leaf = LeafInfo(shape=array.shape, dtype=dtype, spec=spec, **marks)
+            holdings.append(Holding(path, leaf, array, (0,) * array.ndim))
         except CheckpointError as error:
             problems.append(f"{path!r} {error}")
         except UnicodeEncodeError:
@@ -58,6 +67,18 @@ def holdings_of(tree: Any) -> list[Holding]:
     if problems:
         raise CheckpointError(listing("these leaves cannot be saved", problems))
     return holdings
+
+
+def _stripes(path: str, stripes: Stripes) -> list[Holding]:
+    """A leaf's blocks must form a grid, and each stripe may be split in its own way, so all are cut at every edge."""
+    arrays, leaf = [_as_array(piece)[0] for piece in stripes.pieces], LeafInfo(shape=stripes.shape, dtype=stripes.dtype)
+    starts = [
+        np.add(origin, start)
+        for array, origin in zip(arrays, stripes.origins, strict=True)
+        for start, _ in (_grid(array.sharding, array.shape) if isinstance(array, jax.Array) else [(0, 0)])
+    ]
+    edges = [sorted(set(column)) for column in np.transpose(starts).tolist()]
+    return [Holding(path, leaf, array, origin, edges) for array, origin in zip(arrays, stripes.origins, strict=True)]
 
 
 def fingerprint(holding: Holding) -> int:
@@ -105,9 +126,26 @@ def parts_to_write(holdings: Sequence[Holding], owners: Sequence[int | None], me
     if copy:
         blocks = _snapshot(blocks)
     return [
-        Part(holding.path, holding.leaf, start, shape, functools.partial(_pieces, block, holding.leaf.dtype))
+        part
         for (holding, start, shape, _), block in zip(chosen, blocks, strict=True)
+        for part in _parts(holding, start, shape, block)
     ]
+
+
+def _parts(holding: Holding, start: Shape, shape: Shape, block: Any) -> Iterator[Part]:
+    path, leaf = holding.path, holding.leaf
+    if not holding.edges:
+        yield Part(path, leaf, start, shape, functools.partial(_pieces, block, leaf.dtype))
+        return
+    start = tuple(map(operator.add, holding.origin, start))
+    cuts = [
+        [*(edge - at for edge in edges if at <= edge < at + length), length]
+        for edges, at, length in zip(holding.edges, start, shape, strict=True)
+    ]
+    for spans in product(*map(pairwise, cuts)):
+        box = tuple(slice(*span) for span in spans)
+        corner = tuple(at + part.start for at, part in zip(start, box, strict=True))
+        yield Part(path, leaf, corner, box_shape(box), functools.partial(_pieces, block, leaf.dtype, box))
 
 
 def _is_code(value: Any) -> bool:
@@ -193,8 +231,8 @@ def _snapshot(blocks: list[Any]) -> list[np.ndarray]:
     ]
 
 
-def _pieces(block: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
-    array = np.asarray(_detached(block))
+def _pieces(block: Any, dtype: np.dtype, box: Box = ()) -> Iterator[np.ndarray]:
+    array = np.asarray(_detached(block))[(*box, ...)]
     if array.flags.c_contiguous and array.dtype == dtype:
         yield array
     else:

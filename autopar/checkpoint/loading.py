@@ -15,11 +15,13 @@ import numpy as np
 from autopar.checkpoint.fusing import Fused, FusedSource
 from autopar.checkpoint.opening import open_source
 from autopar.checkpoint.paths import flatten
+from autopar.checkpoint.pieces import shifted
 from autopar.checkpoint.placing import allocate, block_shape, cast_into, host_bytes, make_leaf
 from autopar.checkpoint.progress import progress
 from autopar.checkpoint.source import Source
-from autopar.checkpoint.targets import Rename, Request, match, renamed, whole
+from autopar.checkpoint.targets import Rename, Request, by_stripe, match, renamed, whole
 from autopar.errors import CheckpointError
+from autopar.mesh.stripes import Stripes, is_stripes
 from autopar.units import in_bytes
 
 _BATCH_BYTES = 64 << 20  # malloc would keep allocations under 32 MiB to itself once they are freed
@@ -61,10 +63,13 @@ def load(
         if target is None:
             requests = {name: whole(stored, source.leaves[stored]) for name, stored in names.items()}
             return dict(zip(requests, _read_all(source, list(requests.values())), strict=True))
-        paths, leaves, treedef = flatten(target)
+        paths, leaves, treedef = flatten(target, is_stripes)
         wanted = dict(zip(paths, leaves, strict=True))
         requests = match(wanted, source.leaves, names, partial=partial, cast=cast, where=os.fspath(path))
-        wanted.update(zip(requests, _read_all(source, list(requests.values())), strict=True))
+        made = iter(_read_all(source, [part for request in requests.values() for part in by_stripe(request)]))
+        for name, request in requests.items():
+            like = request.like
+            wanted[name] = Stripes([next(made) for _ in like.pieces], like.dim) if is_stripes(like) else next(made)
         return jax.tree.unflatten(treedef, list(wanted.values()))
 
 
@@ -124,11 +129,12 @@ def _read_batch(source: Source, batch: Sequence[Request]) -> list[list[np.ndarra
     for request, outs in zip(batch, buffers, strict=True):
         if not outs or not outs[0].size:
             continue
+        boxes = [shifted(box, request.origin) for box in request.boxes] if request.origin else request.boxes
         if request.dtype == request.stored.dtype:
-            source.read(request.path, request.boxes, outs)
+            source.read(request.path, boxes, outs)
             continue
         blocks = [np.empty(block_shape(request), request.stored.dtype) for _ in outs]
-        source.read(request.path, request.boxes, blocks)
+        source.read(request.path, boxes, blocks)
         for out in reversed(outs):
             cast_into(out, blocks.pop(), request.path)
     return buffers

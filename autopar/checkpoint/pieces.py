@@ -95,6 +95,10 @@ def whole_box(shape: Shape) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
+def shifted(box: Box, origin: Shape) -> Box:
+    return tuple(slice(part.start + at, part.stop + at) for part, at in zip(box, origin, strict=True))
+
+
 def box_shape(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
 

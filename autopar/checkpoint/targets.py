@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
@@ -16,6 +16,7 @@ from autopar.checkpoint.source import Box, LeafInfo
 from autopar.errors import CheckpointError, listing
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
+from autopar.mesh.stripes import Stripes
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -35,6 +36,7 @@ class Request:
     like: Any = None  # the target's leaf; None asks for a NumPy array
     sharding: Sharding | None = None
     key_impl: Any = None
+    origin: Shape = ()  # for one stripe of a leaf, where it starts; `stored` and `boxes` then describe the stripe
 
 
 def whole(path: str, stored: LeafInfo) -> Request:
@@ -101,7 +103,7 @@ def match(
                 problems.append(f"{path or 'the root'} {error}")
         elif not partial:
             problems.append(f"{path or 'the root'} is missing from the checkpoint; use rename=, or partial=True")
-        elif isinstance(leaf, jax.ShapeDtypeStruct):
+        elif isinstance(leaf.pieces[0] if isinstance(leaf, Stripes) else leaf, jax.ShapeDtypeStruct):
             problems.append(f"{path or 'the root'} is missing from the checkpoint; give the target a value to keep")
     if not partial:
         extra = [path or "the root" for path in names if path not in arrays]
@@ -115,10 +117,19 @@ def match(
     return requests
 
 
+def by_stripe(request: Request) -> list[Request]:
+    if not isinstance(stripes := request.like, Stripes):
+        return [request]
+    return [
+        replace(_request(request.path, replace(request.stored, shape=piece.shape), piece, cast=True), origin=origin)
+        for piece, origin in zip(stripes.pieces, stripes.origins, strict=True)
+    ]
+
+
 def _holds_numbers(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
-    return isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct, *_SCALARS))
+    return isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct, Stripes, *_SCALARS))
 
 
 def _request(path: str, stored: LeafInfo, like: Any, cast: bool) -> Request:
@@ -140,7 +151,7 @@ def _request(path: str, stored: LeafInfo, like: Any, cast: bool) -> Request:
     if shape != stored.shape:
         what = "shape" if key_impl is None else "key data of shape"
         raise CheckpointError(f"has {what} {stored.shape} in the checkpoint, but {shape} in the target")
-    if isinstance(like, np.ndarray | np.generic):
+    if isinstance(like, np.ndarray | np.generic | Stripes):
         return Request(path, stored, dtype, [_everything(shape)], like)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise CheckpointError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -20,15 +20,17 @@ class Stripes:
     @property
     def shape(self) -> tuple[int, ...]:
         first = self.pieces[0].shape
-        return (*first[: self.dim], self.spans[-1][1], *first[self.dim + 1 :])
+        return (*first[: self.dim], sum(piece.shape[self.dim] for piece in self.pieces), *first[self.dim + 1 :])
 
     @property
     def dtype(self) -> Any:
         return self.pieces[0].dtype
 
     @property
-    def spans(self) -> list[tuple[int, int]]:
-        return list(pairwise([0, *accumulate(piece.shape[self.dim] for piece in self.pieces)]))
+    def origins(self) -> list[tuple[int, ...]]:
+        """Where each piece starts in the whole."""
+        starts = accumulate((piece.shape[self.dim] for piece in self.pieces[:-1]), initial=0)
+        return [tuple(start if dim == self.dim else 0 for dim in range(len(self.shape))) for start in starts]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.concatenate([np.asarray(piece, dtype) for piece in self.pieces], self.dim)
@@ -44,5 +46,5 @@ class Stripes:
         return cls(pieces, dim)
 
 
-def is_stripes(node: object) -> bool:
+def is_stripes(node: object) -> TypeGuard[Stripes]:
     return isinstance(node, Stripes)

@@ -179,4 +179,4 @@ def warn_caller(message: str) -> None:
     """Warns at the line of the nearest caller outside this package."""
     frames = enumerate(traceback.walk_stack(inspect.currentframe()))
     level = next((level for level, (frame, _) in frames if frame.f_globals.get("__package__") not in _ENTRIES), 1)
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, stacklevel=level + 1)
