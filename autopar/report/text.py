@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,6 +67,11 @@ def group_of(collective: Collective) -> str:
 
 
 def short_source(source: str) -> str:
+    # A notebook's cell runs from a temporary file, whose name means nothing to the reader.
+    file, _, line = source.rpartition(":")
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
+    if shell and (cell := shell.compile.format_code_name(file)):
+        return f"{cell[1]}:{line}"
     here = os.getcwd() + os.sep
     return source.removeprefix(here) if source.startswith(here) else os.sep.join(source.split(os.sep)[-2:])
 
