@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import jax
@@ -32,11 +33,11 @@ class CompiledPart:
         program: StageProgram,
         stage: int,
         transport: Transport,
-        spare: Collection[Buffer],
+        spare: Sequence[Buffer],
         inbox: Mail | None,
         outbox: Mail | None,
     ) -> None:
-        """The part may reuse the memory of `spare` buffers."""
+        """The part may reuse the memory of `spare` buffers, and prefers the first."""
         self.part, routine, mesh = part, part.routine, transport.meshes[stage]
         unpacked = {part.receives[channel]: channel for channel in shared(part.receives)}
         packed = [part.sends[channel] for channel in shared(part.sends)]
@@ -47,8 +48,8 @@ class CompiledPart:
             if buffer in packed and channel.target is not None and buffer not in self.outputs
         ]
         inputs = [buffer for buffer in routine.inputs if buffer not in unpacked]
-        self.donated = _reusable([buffer for buffer in inputs if buffer in spare], self.outputs)
-        self.kept = [buffer for buffer in inputs if buffer not in self.donated]
+        self.donated = _reusable(list(filter(set(inputs).__contains__, spare)), self.outputs)
+        self.kept = list(filterfalse(set(self.donated).__contains__, inputs))
         self.reads_rows = bool(unpacked)
         self.reads_index = any(buffer in program.sliced for buffer in inputs)
         self.is_empty = not (routine.steps or routine.outputs or outbox)

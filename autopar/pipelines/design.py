@@ -93,6 +93,7 @@ class Design:
         self.links = Links(settings.hardware, self.meshes)
         self._pins = job.pins(self.meshes[0], settings.axis, job.batch_size // microbatches)
         self.forward = ForwardPass(job.loss_fn, job.signature, microbatches, job.has_aux, self.meshes[0])
+        self.forward.check_pins(self.meshes[0], settings.axis)
         self.profile = Profile(self.forward, settings.hardware, self.meshes[0])
         self.profile.check_room(count, self.schedule.chunks)
         self.recomputes_loops = settings.activations is Activations.RECOMPUTE

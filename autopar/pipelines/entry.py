@@ -20,7 +20,7 @@ from autopar.pipelines.design import Activations, Design, Estimate, Settings
 from autopar.pipelines.job import Job
 from autopar.pipelines.schedules import Task, checked_name, written_rows
 from autopar.pipelines.state import PipelineState
-from autopar.pipelines.training import Trainer
+from autopar.pipelines.training import Trainer, for_caller
 from autopar.planning.entry import foreign_devices, limit_in_bytes, warn_of_unknown_primitives
 from autopar.report import text
 from autopar.report.timeline import Slot
@@ -209,18 +209,21 @@ class Pipeline:
     def __call__(self, state: PipelineState, batch: Any, *extra: Any) -> tuple[PipelineState, Any]:
         """One step. Gives the new state, and the mean of the microbatches' losses or else `(loss, aux)`."""
         with self._trainer.eagerly():
-            return self._trainer.step(state, (batch, *extra))
+            state, results = self._trainer.step(state, (batch, *extra))
+        return state, for_caller(results)
 
     def params(self, state: PipelineState) -> Any:
         """A copy of the parameters as the user's own tree, with each leaf one array on the whole mesh."""
-        with self._trainer.eagerly():
-            static = flatten_static(self._design.job.signature.whole_args[0])[1]
-            return static.unflatten(self._trainer.layout.gathered(state, "params"))
+        return flatten_static(self._design.job.signature.whole_args[0])[1].unflatten(self._gathered(state, "params"))
 
     def opt_state(self, state: PipelineState) -> Any:
         """A copy of the optimizer's state, likewise."""
+        return structure_of(self._design.job.opt_state).unflatten(self._gathered(state, "opt_state"))
+
+    def _gathered(self, state: PipelineState, name: str) -> list[jax.Array]:
         with self._trainer.eagerly():
-            return structure_of(self._design.job.opt_state).unflatten(self._trainer.layout.gathered(state, "opt_state"))
+            leaves = self._trainer.layout.gathered(state, name)
+        return for_caller(leaves)
 
     def explain(self, stage: int | None = None) -> str:
         """The stages, their balance, the bubble and the memory; or the specs and collectives of one stage."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -47,11 +48,20 @@ def flatten(jaxpr: Any, inputs: Sequence[Value], into: list[Equation]) -> list[V
         operands = read(eqn.invars)
         if eqn.primitive.name in ("jit", "closed_call") and _can_be_cut(eqn):
             outputs = flatten(compat.called_jaxpr(eqn.params), operands, into)
+        elif eqn.primitive.name in ("split", "unstack") and eqn.params["axis"] == 0:
+            outputs = flatten(jax.make_jaxpr(partial(_as_slices, eqn))(eqn.invars[0].aval), operands, into)
         else:
             outputs = [value_of(var.aval) for var in eqn.outvars]
             into.append(Equation(partial(rebind, eqn, {}), operands, outputs, eqn, _rows_taken(eqn, operands)))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
+
+
+def _as_slices(eqn: Any, stack: Any) -> list[Any]:
+    """Each result by itself, so that it can be told which rows it needs."""
+    if eqn.primitive.name == "unstack":
+        return [lax.index_in_dim(stack, row, keepdims=False) for row in range(len(stack))]
+    return [lax.slice_in_dim(stack, *span) for span in pairwise(accumulate(eqn.params["sizes"], initial=0))]
 
 
 def nested(eqn: Any) -> Iterator[Any]:

@@ -66,10 +66,12 @@ class Executor:
     def _compile(self, number: int, part: Part) -> CompiledPart:
         program = self.programs[number]
         arguments = zip(program.program.main.inputs, program.program.graph.arguments, strict=True)
-        spare = set(program.carried.values())
+        spare = list(program.carried.values())
         if part.name.phase == AFTER:
-            spare = set(part.spent) - {buffer for buffer, a in arguments if not (a.donated and a.role is Role.STATE)}
-            spare -= set(part.sends.values())
+            # The state goes first, since the caller still holds it and nothing else would free it.
+            given = {buffer: argument.donated and argument.role is Role.STATE for buffer, argument in arguments}
+            spare = [buffer for buffer in part.spent if given.get(buffer, True) and buffer not in part.sends.values()]
+            spare.sort(key=lambda buffer: buffer not in given)
         inbox = self.mails.get(part.name._replace(number=part.name.number - 1))
         return CompiledPart(part, program, number, self.transport, spare, inbox, self.mails.get(part.name))
 

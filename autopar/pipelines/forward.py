@@ -9,14 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
-from autopar.errors import AutoparError, PlanError, listing
+from autopar.errors import AutoparError, PlanError, SpecError, listing
 from autopar.graph import compat
 from autopar.graph.importing import value_of
 from autopar.graph.ir import Value, describe_array
+from autopar.graph.origin import Origin
 from autopar.graph.signature import Signature
 from autopar.graph.tracing import Boundary, Trace
-from autopar.mesh.process_mesh import ProcessMesh
+from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh
 from autopar.pipelines.equations import Equation, flatten, has_mark, is_checkpointed, nested
 
 _COSTLY = {"dot_general", "conv_general_dilated", "ragged_dot_general", "scan", "while"}
@@ -78,6 +80,16 @@ class ForwardPass:
         self.weights_behind = {leaf.value: frozenset([leaf.value]) for leaf in self.parameters}
         self.equations = self._in_order(flat)
 
+    def check_pins(self, mesh: ProcessMesh, axis: str) -> None:
+        """A stage has only its own `mesh`, where a pin to the pipeline's axis would be lost in silence."""
+        for eqn in (inner for equation in (*self.equations, *self.local.values()) for inner in nested(equation.eqn)):
+            line = Origin(eqn.source_info.traceback).line
+            if eqn.primitive.name == "shard_map" and eqn.params["mesh"] != abstract_mesh(mesh):
+                raise SpecError(f"{line()}: a shard_map in a pipeline runs on its stage's mesh, so leave out its mesh=")
+            sharding = eqn.params.get("sharding") if eqn.primitive.name == "sharding_constraint" else None
+            if isinstance(sharding, NamedSharding) and axis in jax.tree.leaves(tuple(sharding.spec)):
+                raise SpecError(f"{line()}: a spec is for within a stage, so it cannot name the axis {axis!r}")
+
     def _in_order(self, flat: Sequence[Equation]) -> list[Equation]:
         varying = {leaf.value for leaf in self.leaves if leaf.kind in (Kind.SPLIT, Kind.KEY)}
         placed: list[Equation] = []
@@ -131,7 +143,7 @@ def _is_cheap(equation: Equation, is_trained: bool, varies: bool) -> bool:
         max((v.nbytes // v.dtype.itemsize for v in side if v.dtype), default=0)
         for side in (equation.inputs, equation.outputs)
     )
-    return not is_trained or after >= before or equation.name in ("slice", "dynamic_slice", "split", "unstack")
+    return not is_trained or after >= before or equation.name in ("slice", "dynamic_slice", "split")
 
 
 def _kind(argument: int, value: Value, equations: Sequence[Equation]) -> Kind:

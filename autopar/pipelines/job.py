@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class Job:
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise PlanError(f"the second argument is an optax optimizer, not a {type(optimizer).__name__}")
         self.loss_fn, self.optimizer, self.has_aux = loss_fn, optax.with_extra_args_support(optimizer), has_aux
+        _check_arguments(loss_fn, args)
         self.signature = signature = Signature.of(loss_fn, args, ())
         self.params, self.batch_size = signature.args[0], batch_size(signature)
         leaves = leaves_with_paths(self.params, signature.names[0])
@@ -92,6 +94,18 @@ class Job:
     def start(self, mesh: ProcessMesh) -> Block:
         """From the parameters to the optimizer's first state."""
         return _closed(Trace(self.optimizer.init, (self.params,), Boundary(), None), mesh)
+
+
+def _check_arguments(loss_fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    try:
+        inspect.signature(loss_fn).bind(*args)
+    except ValueError:
+        pass  # it has no signature to check
+    except TypeError as error:
+        raise PlanError(
+            f"the loss function cannot take the parameters, the batch and {len(args) - 2} more arguments ({error}); "
+            "give autopar.pipeline an example of each further argument, after the batch"
+        ) from None
 
 
 def _closed(trace: Trace, mesh: ProcessMesh) -> Block:

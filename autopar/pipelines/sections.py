@@ -18,7 +18,8 @@ from autopar.pipelines.equations import Equation, Span, rows_like, scan_part, ta
 from autopar.pipelines.forward import ForwardPass, Kind, Leaf
 
 # Taking rows of their result is the same as taking rows of their operands.
-_ROW_WISE = {"convert_element_type", "mul", "div", "add", "sub", "neg", "exp", "copy", "stop_gradient", "name"}
+_ROW_WISE = {"convert_element_type", "copy", "name", "stop_gradient"}
+_ROW_WISE |= {"abs", "add", "div", "exp", "integer_pow", "mul", "neg", "square", "sub"}
 
 
 class Piece(NamedTuple):
@@ -86,6 +87,7 @@ class Sections:
         self._local = dict(self.forward.local)
         self._leaves = {leaf.value: leaf for leaf in self.forward.leaves}
         self._placed: list[list[Equation]] = [[] for _ in self.sections]
+        self._shares: dict[Value, list[tuple[int, Span]]] = {}  # of a stacked parameter: who scans which rows
         trips: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for number, (start, stop) in enumerate(pairwise(bounds)):
             for index, units in groupby(profile.units[start:stop], key=lambda unit: unit.equation):
@@ -93,6 +95,8 @@ class Sections:
         for index, equation in enumerate(self.forward.equations):
             if self.forward.stacks_weights(equation):
                 self._add_scan(equation, trips[index], recompute)
+            elif shares := self._shares_of_sum(equation):
+                self._add_sum(equation, shares, trips[index][0][0])
             else:
                 self._place(equation, trips[index][0][0])
         self.owners = self._share_out([self._gather(number) for number in range(len(self.sections))])
@@ -118,7 +122,7 @@ class Sections:
     def _add_scan(self, scan: Equation, shares: Sequence[tuple[int, int]], recompute: bool) -> None:
         consts, carried = compat.scan_counts(scan.eqn.params)
         length, reverse = scan.eqn.params["length"], scan.eqn.params["reverse"]
-        carry, done, stacked = scan.inputs[consts : consts + carried], 0, []
+        carry, done, stacked, spans = scan.inputs[consts : consts + carried], 0, [], []
         for number, trips in shares:
             span = (length - done - trips, length - done) if reverse else (done, done + trips)
             slices = [self._rows(stack, span) for stack in scan.inputs[consts + carried :]]
@@ -126,10 +130,29 @@ class Sections:
             self._place(part, number)
             carry, done = part.outputs[:carried], done + trips
             stacked.append(part.outputs[carried:])
+            spans.append((number, span))
+        for stack in scan.inputs[consts + carried :]:
+            self._shares.update(dict.fromkeys(self.forward.weights_behind.get(stack, ()), spans))
         last = shares[-1][0]
         self._place(Equation(lambda *values: values, carry, scan.outputs[:carried]), last)
         for whole, *parts in zip(scan.outputs[carried:], *(stacked[::-1] if reverse else stacked), strict=True):
             self._place(Equation(lambda *values: [lax.concatenate(values, 0)], parts, [whole]), last)
+
+    def _shares_of_sum(self, equation: Equation) -> list[tuple[int, Span]] | None:
+        """If it adds up a penalty on weights that a scan has shared out, who has which rows."""
+        if equation.name != "reduce_sum" or 0 not in equation.eqn.params["axes"]:
+            return None
+        value = equation.inputs[0]
+        while value in self._local and self._local[value].name in _ROW_WISE:
+            value = max(self._local[value].inputs, key=lambda operand: operand.nbytes)
+        shares = self._shares.get(value, [])
+        return shares if sum(stop - start for _, (start, stop) in shares) == equation.inputs[0].shape[0] else None
+
+    def _add_sum(self, equation: Equation, shares: Sequence[tuple[int, Span]], last: int) -> None:
+        terms = [equation.outputs[0].like() for _ in shares]
+        for term, (number, span) in zip(terms, shares, strict=True):
+            self._place(replace(equation, inputs=[self._rows(equation.inputs[0], span)], outputs=[term]), number)
+        self._place(Equation(lambda *values: [sum(values[1:], values[0])], terms, equation.outputs), last)
 
     def _rows(self, stack: Value, span: Span) -> Value:
         """Looks through a cast or a scaling of stacked weights, so that a section needs only its own rows of them."""

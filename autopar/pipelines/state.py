@@ -21,7 +21,7 @@ from autopar.mesh.stripes import Stripes, is_stripes
 from autopar.pipelines.design import Design
 from autopar.pipelines.spreading import EVERYWHERE
 from autopar.pipelines.stage_graphs import Held
-from autopar.pipelines.transport import Transport, elsewhere, put
+from autopar.pipelines.transport import Transport, elsewhere, put, untyped
 from autopar.runtime.executable import why_no_data
 from autopar.runtime.placement import private_copy
 from autopar.runtime.resharding import reshard
@@ -143,7 +143,7 @@ class StateLayout:
             is_apart = is_stripes(leaf) or (
                 self.spreads[number].dim is not None and isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
             )
-            for held, piece in self._pieces(number, self._whole(number, leaf) if is_apart else leaf).items():
+            for held, piece in self._pieces(number, self._whole(number, leaf) if is_apart else untyped(leaf)).items():
                 arrays[held] = self._own(piece, held)
         return arrays
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from autopar.errors import PlanError, listing
 from autopar.graph.context import is_tracing
@@ -20,8 +21,9 @@ from autopar.pipelines.forward import Kind, Leaf
 from autopar.pipelines.sections import Piece
 from autopar.pipelines.stage_graphs import LOSS, Held
 from autopar.pipelines.state import PipelineState, StateLayout
-from autopar.pipelines.transport import Transport, elsewhere, put
+from autopar.pipelines.transport import Transport, elsewhere, put, untyped
 from autopar.runtime.executable import why_no_data
+from autopar.runtime.nesting import typed_for_caller
 from autopar.runtime.processes import check_agreement
 from autopar.runtime.resharding import reshard
 
@@ -106,7 +108,7 @@ class Trainer:
                 x if isinstance(x, jax.Array) and not x.weak_type else np.asarray(x, leaf.value.dtype)
             ),
         }
-        return {leaf: prepare[leaf.kind](array, leaf) for leaf, array in zip(leaves, arrays, strict=True)}
+        return {leaf: prepare[leaf.kind](untyped(array), leaf) for leaf, array in zip(leaves, arrays, strict=True)}
 
     @cached_property
     def _planned(self) -> tuple[Any, list[Any]]:
@@ -129,20 +131,30 @@ class Trainer:
         }
 
     def _aux(self, outputs: dict[Hashable, Any]) -> list[jax.Array]:
-        """On the last stage or, if there are several processes, where each can read them."""
+        """On every device, like the loss, so that each process can read them."""
         last = self.design.stages[-1]
-        buffers = dict(zip(last.graph.outputs, last.program.program.main.outputs, strict=True))
         results = []
-        for key in (key for key in outputs if isinstance(key, int)):
-            array, value = outputs[key], buffers[key].value
-            if array is None:
-                array = elsewhere(
-                    value.shape, value.dtype, self.transport.sharding(len(self.design.stages) - 1, buffers[key].layout)
+        for key, buffer in zip(last.graph.outputs, last.program.program.main.outputs, strict=True):
+            if isinstance(key, int):
+                own = self.transport.sharding(len(self.design.stages) - 1, buffer.layout)
+                array = (
+                    outputs[key]
+                    if self.transport.is_local[-1]
+                    else elsewhere(buffer.value.shape, buffer.value.dtype, own)
                 )
-            results.append(
-                array if self.transport.everywhere.is_fully_addressable else reshard(array, self.transport.everywhere)
-            )
+                results.append(put(array, self.transport.everywhere))
         return results
+
+
+def for_caller(tree: Any) -> Any:
+    """Gives arrays on the whole mesh the axis types of an enclosing `jax.set_mesh`, as a plan's results have."""
+
+    def typed(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or not isinstance(leaf.sharding, NamedSharding):
+            return leaf
+        return jax.device_put(leaf, typed_for_caller([leaf.sharding])[0])
+
+    return jax.tree.map(typed, tree) if jax.sharding.get_abstract_mesh().explicit_axes else tree
 
 
 def _rows(array: Any, piece: Piece) -> Any:

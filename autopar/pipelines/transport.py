@@ -134,6 +134,14 @@ def elsewhere(shape: Sequence[int], dtype: Any, sharding: NamedSharding) -> jax.
     return jax.make_array_from_single_device_arrays(tuple(shape), sharding, [], dtype=dtype)
 
 
+def untyped(leaf: Any) -> Any:
+    """On Explicit axes, JAX refuses to cut or reshape a dimension that is split."""
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not isinstance(mesh := sharding.mesh, Mesh) or not mesh.explicit_axes:
+        return leaf
+    return jax.device_put(leaf, sharding.update(mesh=Mesh(mesh.devices, mesh.axis_names)))
+
+
 def put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     """Like `place`, but the array or the sharding may be on devices that are all in other processes."""
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:

@@ -3,6 +3,7 @@
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -27,12 +28,12 @@ def model(name, layers=8):
     shapes, _, batch = work.abstract_args()
     random = np.random.default_rng(0)
 
-    def draw(path, leaf):
+    def fill(path, leaf):
         if leaf.dtype == np.int32:
             return random.integers(0, 32, leaf.shape, np.int32)
         return random.normal("scale" in str(path[-1]), 0.05, leaf.shape).astype(np.float32)
 
-    return work.loss_fn, *jax.tree.map_with_path(draw, (shapes, batch))
+    return work.loss_fn, *jax.tree.map_with_path(fill, (shapes, batch))
 
 
 def plain_steps(loss_fn, optimizer, params, batch, *extra, steps=3):
@@ -86,3 +87,31 @@ def check(loss_fn, params, batch, *extra, optimizer=CLIPPED, expected=None, tole
     assert_close(state.params, wanted_params, tolerance)
     assert_close(state.opt_state, wanted_state, 10 * tolerance)  # squares of gradients, and sums that cancel
     return pipe
+
+
+def draw(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(0, 0.5, shape).astype(np.float32)
+
+
+BATCH = {"x": draw(8, 4), "y": draw(8, 4, seed=1)}
+LAYERS = [draw(4, 4, seed=seed) for seed in range(4)]
+STACKED = {"first": draw(4, 4), "w": draw(5, 4, 4), "b": draw(5, 4)}
+
+
+def error(x, batch):
+    return jnp.mean((x - batch["y"]) ** 2)
+
+
+def unrolled(params, batch):
+    x = batch["x"]
+    for w in params:
+        x = jnp.tanh(x @ w)
+    return error(x, batch)
+
+
+def layer(x, weights):
+    return x + jnp.tanh(x @ weights[0] + weights[1]), None
+
+
+def scanned(params, batch):
+    return error(jax.lax.scan(layer, batch["x"] @ params["first"], (params["w"], params["b"]))[0], batch)

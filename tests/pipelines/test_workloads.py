@@ -1,0 +1,54 @@
+"""The workloads, at tiny size with 8 layers, against the single-device step with clipping active."""
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from tests.pipelines.checking import check, mesh_of, model, reference
+
+MESHES = {"2": {"pp": 2}, "4": {"pp": 4}, "2x2x2": {"pp": 2, "dp": 2, "mp": 2}}
+TENSOR_PARALLEL = {
+    "mlp": {"up$": P(None, "mp"), "down": P("mp")},
+    "gpt2": {"(qkv|up)/w": P(None, "mp"), "(out|down)/w": P("mp")},
+    "llama": {"wq|wk|wv|gate|up": P(None, None, "mp"), "wo|down": P(None, "mp")},
+}
+QUICK = [("mlp", "2x2x2", "interleaved"), ("llama", "2", "1f1b")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_programs(tmp_path_factory):
+    """GPipe and 1F1B run the same programs."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("programs")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+    for values in (settings, before):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        if values is settings:
+            yield
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "schedule"),
+    [
+        pytest.param(name, mesh, schedule, marks=() if (name, mesh, schedule) in QUICK else pytest.mark.slow)
+        for name in TENSOR_PARALLEL
+        for mesh in MESHES
+        for schedule in ("gpipe", "1f1b", "interleaved")
+    ],
+)
+def test_three_steps_match_one_device(name, mesh, schedule):
+    options = {"mesh": mesh_of(**MESHES[mesh]), "schedule": schedule, "chunks": 2 if schedule == "interleaved" else 1}
+    if "dp" in MESHES[mesh]:
+        options |= {"param_specs": ap.Rules(TENSOR_PARALLEL[name]), "batch_specs": P("dp")}
+    pipe = check(*model(name), expected=reference(name), microbatches=4, **options)
+    assert (pipe.stages, len(pipe.schedule[0])) == (MESHES[mesh]["pp"], 8 * options["chunks"])
+    if "dp" in MESHES[mesh]:
+        shards = [(x.sharding.shard_shape(x.shape), x.shape) for x in jax.tree.leaves(pipe.abstract_state.params)]
+        assert sum(np.prod(shard) for shard, _ in shards) < 0.6 * sum(np.prod(shape) for _, shape in shards)
