@@ -70,7 +70,8 @@ def short_source(source: str) -> str:
     # A notebook's cell runs from a temporary file, whose name means nothing to the reader.
     file, _, line = source.rpartition(":")
     shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
-    if shell and (cell := shell.compile.format_code_name(file)):
+    name_cell = shell and getattr(shell.compile, "format_code_name", None)  # IPython 7 lacks it
+    if name_cell and (cell := name_cell(file)):
         return f"{cell[1]}:{line}"
     here = os.getcwd() + os.sep
     return source.removeprefix(here) if source.startswith(here) else os.sep.join(source.split(os.sep)[-2:])
