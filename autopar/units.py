@@ -38,6 +38,10 @@ def in_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e9, ("ns", "us", "ms", "s")) if seconds else "0 s"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
 def parse_bytes(value: object) -> int:
     """A size, from a number of bytes or from text such as "80GB", "72 GiB" or "1.5e9".
 

@@ -232,7 +232,8 @@ def _snapshot(blocks: list[Any]) -> list[np.ndarray]:
 
 
 def _pieces(block: Any, dtype: np.dtype, box: Box = ()) -> Iterator[np.ndarray]:
-    array = np.asarray(_detached(block))[(*box, ...)]
+    array = np.asarray(_detached(block))
+    array = array[box] if box else array
     if array.flags.c_contiguous and array.dtype == dtype:
         yield array
     else:

@@ -170,7 +170,7 @@ class Chooser:
                     best = other
 
     def _finish(self) -> tuple[Design, list[Estimate]]:
-        ranked, errors = sorted(self._estimates, key=self._rank), []
+        ranked, errors = sorted(self._estimates, key=self._rank), list[PlanError]()
         for choice in ranked[:_FINISHED]:
             if errors and self._rank(choice)[0] > self.settings.memory_limit:
                 break

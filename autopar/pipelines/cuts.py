@@ -87,7 +87,7 @@ class Profile:
 
     def _marked(self) -> list[int]:
         equations = self.forward.equations
-        places = []
+        places: list[int] = []
         for i, (equation, following) in enumerate(zip(equations, [*equations[1:], None], strict=True)):
             # The leaves of one tree are marked in a row.
             goes_on = following is not None and is_mark(following.name, following.eqn.params)

@@ -83,7 +83,7 @@ class Stage:
 
 
 class Design:
-    """Stages are planned when first needed, in order, since each fixes the layouts of what it exchanges with later ones."""
+    """Stages are planned in order, since each fixes the layouts of what it exchanges with later ones."""
 
     def __init__(self, job: Job, settings: Settings, mesh: ProcessMesh, microbatches: int) -> None:
         self.job, self.settings, self.mesh, self.microbatches = job, settings, mesh, microbatches

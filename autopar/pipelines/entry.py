@@ -92,8 +92,9 @@ def pipeline(
             f"{microbatches} microbatches do not divide the batch of {job.batch_size} rows; "
             f"use {' or '.join(map(str, nearest))}, or another batch size"
         )
-    grid = None if is_int(mesh) else as_process_mesh(mesh)
-    devices = int(mesh) if is_int(mesh) else as_process_mesh(mesh).size
+    mesh = int(mesh) if is_int(mesh) else mesh
+    grid = None if isinstance(mesh, int) else as_process_mesh(mesh)
+    devices = mesh if isinstance(mesh, int) else mesh.size
     if devices < 1:
         raise SpecError(f"a mesh needs at least one device, not {devices}")
     if grid is None and (job.has_pins or not isinstance(axis, str)):

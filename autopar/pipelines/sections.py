@@ -67,9 +67,10 @@ class Section:
 def _assemble(pieces: Sequence[tuple[Span | None, Any]], wanted: Span | None) -> Any:
     parts = []
     for span, array in pieces:
-        if wanted is None:
+        if wanted in (None, span):
             parts.append(array)
             continue
+        assert wanted is not None
         start, stop = span or (0, len(array))
         if max(start, wanted[0]) < min(stop, wanted[1]):
             parts.append(lax.slice_in_dim(array, max(start, wanted[0]) - start, min(stop, wanted[1]) - start))
@@ -77,7 +78,7 @@ def _assemble(pieces: Sequence[tuple[Span | None, Any]], wanted: Span | None) ->
 
 
 class Sections:
-    """`owners` gives each piece of a parameter to the first section that reads it, and `makers` each value that crosses."""
+    """`owners` has the first section to read each piece of a parameter, and `makers` the one that makes a value."""
 
     def __init__(self, profile: Profile, bounds: Sequence[int], recompute: bool) -> None:
         self.forward: ForwardPass = profile.forward

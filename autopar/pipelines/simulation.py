@@ -36,7 +36,7 @@ def simulate(
     free = [stage.before for stage in times]
     busy = [0.0] * schedule.stages
     arrival: dict[tuple[int, Task] | None, float] = {None: 0.0}
-    slots = []
+    slots = [Slot(stage, 0, 0, "prepare", 0.0, own.before) for stage, own in enumerate(times) if own.before]
     for stage, task in schedule.order:
         seconds = (times[stage].forward if task.phase == FORWARD else times[stage].backward)[task.chunk]
         start = max(free[stage], arrival[schedule.awaited(stage, task)])
@@ -44,7 +44,7 @@ def simulate(
         section = task.chunk * schedule.stages + stage
         arrival[stage, task] = free[stage] + (transfers or {}).get((task.phase, section), 0.0)
         slots.append(Slot(stage, task.chunk, task.microbatch, task.phase, start, free[stage]))
-    bubble = (max(free) - slots[0].start) / max(busy) - 1 if max(busy) else 0.0
+    bubble = (max(free) - times[0].before) / max(busy) - 1 if max(busy) else 0.0
     for turn, rounds in enumerate(zip(*(stage.after for stage in times), strict=True)):
         if turn:
             free = [max(free) + meeting] * schedule.stages

@@ -18,7 +18,7 @@ from jax import lax
 from autopar.errors import PlanError
 from autopar.graph import compat
 from autopar.graph.ir import Block, Op, OpKind, Phase, Value
-from autopar.graph.rules.base import Dims
+from autopar.graph.rules.base import Dims, Work
 from autopar.mesh.layout import Shape
 from autopar.pipelines.channels import Channel, Links
 from autopar.pipelines.editing import Writer, copy_ops, in_phase
@@ -70,6 +70,7 @@ class Spreader:
         self.effects: dict[Op, int] = {}  # the ops that run though nothing reads them, with their stages
         self._shared: dict[Value, Value] = {}
         self._makers: dict[Value, Op] = {}
+        self._rows: dict[tuple[Value, int, Place], Value] = {}
 
     def run(self, block: Block, inputs: Sequence[Spread]) -> list[Spread]:
         known = dict(zip(block.inputs, inputs, strict=True))
@@ -209,12 +210,33 @@ class Spreader:
         return results
 
     def _cut(self, whole: Value, dim: int, place: Place) -> Value:
-        """Rows of a value that every stage has. A broadcast, as of zeros or a flag, is made at their size instead."""
-        op = self._makers.get(whole)
-        if op and op.name == "broadcast_in_dim" and dim not in op.params["broadcast_dimensions"]:
-            return self.write(_rebound, op.inputs, op, _cut_shape(whole.shape, dim, place))[0]
-        start, stop = (int(share * whole.shape[dim]) for share in (place.start, place.stop))
-        return self.write(_sliced, [whole], start, stop, dim)[0]
+        """Rows of a value that every stage has. One that comes from a broadcast, as of zeros, is made at their size."""
+        if (whole, dim, place) not in self._rows:
+            op, shape = self._makers.get(whole), _cut_shape(whole.shape, dim, place)
+            if op and op.name == "broadcast_in_dim" and dim not in op.params["broadcast_dimensions"]:
+                made = self.write(_rebound, op.inputs, op, shape, like=op)
+            elif op and _is_elementwise(op):
+                inputs = [self._cut(value, dim, place) if value.shape else value for value in op.inputs]
+                made = self.write(_rebound, inputs, op, shape, like=op)
+            else:
+                made = self.write(_sliced, [whole], *(int(share * whole.shape[dim]) for share in place[1:]), dim)
+            self._rows[whole, dim, place] = made[0]
+        return self._rows[whole, dim, place]
+
+
+def _is_elementwise(op: Op) -> bool:
+    if op.kind is not OpKind.PLAIN or op.rule is None or op.rule.work is not Work.MAP or len(op.outputs) > 1:
+        return False
+    dims = op.rule.results[0]
+    is_split = all(factors or size == 1 for factors, size in zip(dims, op.outputs[0].shape, strict=True))
+    return (
+        is_split
+        and all(
+            not v.shape or (v.shape, own) == (op.outputs[0].shape, dims)
+            for v, own in zip(op.inputs, op.rule.operands, strict=True)
+        )
+        and any(v.shape for v in op.inputs)
+    )
 
 
 def _dim_of(factor: int, dims: Dims) -> int | None:

@@ -13,7 +13,7 @@ from autopar.pipelines.design import Activations, Design, Estimate
 from autopar.pipelines.spreading import EVERYWHERE
 from autopar.report.folding import fold
 from autopar.report.tables import table
-from autopar.units import in_bytes, in_seconds
+from autopar.units import counted, in_bytes, in_seconds
 
 _NAMES_SHOWN = 3
 _WORTH_A_NOTE = 1 << 20  # bytes
@@ -29,8 +29,8 @@ def headline(design: Design, others: Sequence[Estimate]) -> str:
     chunks = f" of {schedule.chunks} chunks" if schedule.chunks > 1 else ""
     rows = design.job.batch_size // schedule.microbatches
     lines = [
-        f"{_counted(schedule.stages, 'stage')}{chunks}, {schedule.name} schedule, "
-        f"{_counted(schedule.microbatches, 'microbatch')} of {_counted(rows, 'row')}",
+        f"{counted(schedule.stages, 'stage')}{chunks}, {schedule.name} schedule, "
+        f"{counted(schedule.microbatches, 'microbatch')} of {counted(rows, 'row')}",
         f"Modelled on {settings.hardware.name}: {in_seconds(simulation.seconds)} per step, with a bubble of "
         f"{simulation.bubble:.1%} of the busiest stage's work",
         f"Balance: the busiest stage works {max(work) * len(work) / sum(work) - 1:.1%} longer than the average",
@@ -40,10 +40,6 @@ def headline(design: Design, others: Sequence[Estimate]) -> str:
     return "\n".join([*lines, *_verdict(design, others), *_notes(design)])
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
-
-
 def _verdict(design: Design, others: Sequence[Estimate]) -> list[str]:
     is_piped, position = design.schedule.stages > 1, design.mesh.dim_names.index(design.settings.axis)
     rivals = [other for other in others if (other.mesh.shape[position] > 1) != is_piped]
@@ -51,9 +47,8 @@ def _verdict(design: Design, others: Sequence[Estimate]) -> list[str]:
     if is_piped and not rivals:
         return []
     if is_piped:
-        return [
-            f"Without a pipeline, {f'a step would take {in_seconds(min(fitting))}' if fitting else 'nothing tried fits'}"
-        ]
+        plain = f"a step would take {in_seconds(min(fitting))}" if fitting else "nothing tried fits"
+        return [f"Without a pipeline, {plain}"]
     best = f"the best one tried would take {in_seconds(min(fitting))}" if fitting else "none was found that can run"
     plain = "; autopar.plan gives such a step as one program" if design.microbatches == 1 else ""
     return [f"No pipeline is better: {best}{plain}"] if others else []
@@ -94,7 +89,7 @@ def stage_rows(design: Design) -> list[list[str]]:
         ]
         spans = Counter(piece.span for piece in pieces if piece.span)
         stacked = [
-            f"rows {start}:{stop} of {_counted(count, 'stack')}" for (start, stop), count in sorted(spans.items())
+            f"rows {start}:{stop} of {counted(count, 'stack')}" for (start, stop), count in sorted(spans.items())
         ]
         whole = [piece.leaf.path.partition("/")[2] or piece.leaf.path for piece in pieces if not piece.span]
         rows.append(

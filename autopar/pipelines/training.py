@@ -25,7 +25,6 @@ from autopar.pipelines.transport import Transport, elsewhere, put, untyped
 from autopar.runtime.executable import why_no_data
 from autopar.runtime.nesting import typed_for_caller
 from autopar.runtime.processes import check_agreement
-from autopar.runtime.resharding import reshard
 
 
 class Trainer:

@@ -21,7 +21,7 @@ from autopar.program.steps import Compute, Control, Reshard
 from autopar.report.folding import Group, fold
 from autopar.report.recomputed import Recomputation, recomputed_segments
 from autopar.report.tables import Table, table, titled
-from autopar.units import in_bytes, in_flops, in_seconds
+from autopar.units import counted, in_bytes, in_flops, in_seconds
 
 _SHOWN_COLLECTIVES = 12
 
@@ -78,6 +78,7 @@ def short_source(source: str) -> str:
 
 
 def _summary(name: str, priced: Priced) -> str:
+    collectives = sum(c.count for c in priced.collectives)
     cost, mesh, hardware = priced.cost, priced.program.mesh, priced.timing.hardware
     held: dict[str, int] = defaultdict(int)
     for argument, buffer in zip(priced.program.graph.arguments, priced.program.main.inputs, strict=True):
@@ -94,7 +95,7 @@ def _summary(name: str, priced: Priced) -> str:
             f"  time     {in_seconds(cost.seconds)} (compute {in_seconds(cost.compute_seconds)}, "
             f"communication {in_seconds(cost.communication_seconds)})",
             f"  matmuls  {in_flops(cost.flops)}{share}",
-            f"  traffic  {in_bytes(cost.wire_bytes)} in {sum(c.count for c in priced.collectives):,} collectives",
+            f"  traffic  {in_bytes(cost.wire_bytes)} in {counted(collectives, 'collective')}",
             f"  memory   {in_bytes(cost.peak_bytes)} at the peak "
             f"({', '.join(f'{role} {in_bytes(size)}' for role, size in held.items())})",
         ]

@@ -11,7 +11,7 @@ class Slot(NamedTuple):
     chunk: int
     microbatch: int
     phase: str
-    """One of "forward", "backward" and "update"."""
+    """One of "prepare", "forward", "backward" and "update"."""
     start: float
     """Seconds from the start of the step."""
     stop: float

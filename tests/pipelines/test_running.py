@@ -16,6 +16,7 @@ from tests.pipelines.checking import BATCH, LAYERS, STACKED, check, draw, error,
 from tests.workloads import FREE_LINKS
 
 SGD = optax.sgd(0.1)
+SLOW_LINKS = ap.Hardware(flops=1e6, memory_bytes=1e9, memory_bandwidth=1e9, link_bandwidth=1e8, link_latency=1e-7)
 
 
 def piped(loss_fn, params, batch, *extra, **options):
@@ -99,7 +100,7 @@ def test_weights_are_not_copied_for_each_microbatch(monkeypatch, loop):
 def test_gradients_cross_the_data_axis_once_per_step(monkeypatch):
     batch = {name: draw(64, 4) for name in "xy"}
     pipe = piped(
-        scanned, STACKED, batch, mesh=mesh_of(pp=2, dp=4), microbatches=4, batch_specs=P("dp"), hardware="a100"
+        scanned, STACKED, batch, mesh=mesh_of(pp=2, dp=4), microbatches=4, batch_specs=P("dp"), hardware=SLOW_LINKS
     )
     state, collectives = pipe.init(STACKED), {}
     for (stage, name), part in pipe._trainer.executor.parts.items():

@@ -188,7 +188,7 @@ def test_pins_inside_the_loss_hold_within_each_stage(pin):
 
     pipe = designed(loss_fn, STACKED, mesh=mesh, hardware=REFERENCE)
     assert pipe(pipe.init(STACKED), BATCH)[1] == pytest.approx(float(scanned(STACKED, BATCH)), rel=1e-5)
-    assert "(-, dp, -)" in pipe.explain(0)
+    assert "[dp, -]" in pipe.explain(0)  # on this hardware, nothing so small is split unless it is pinned
 
 
 def test_a_shard_map_runs_on_the_mesh_of_its_stage():

@@ -17,7 +17,7 @@ from autopar.report.pictures.memory import memory_picture, memory_top
 from autopar.report.pictures.shares import shares_pictures
 from autopar.report.pictures.tree import Drawings, search_box, tree_picture
 from autopar.report.tables import Table
-from autopar.units import in_bytes, in_flops, in_seconds
+from autopar.units import counted, in_bytes, in_flops, in_seconds
 
 Named = tuple[str, Outcome]
 _SIDES = ("This plan", "The other")
@@ -85,7 +85,7 @@ def _header(name: str, outcome: Outcome) -> Content:
     figures = [
         ("time", in_seconds(cost.seconds), split),
         ("memory", in_bytes(cost.peak_bytes), "at the peak" + f"\nlimit {in_bytes(limit)}" * (limit < math.inf)),
-        ("traffic", in_bytes(cost.wire_bytes), f"in {sum(c.count for c in priced.collectives):,} collectives"),
+        ("traffic", in_bytes(cost.wire_bytes), f"in {counted(sum(c.count for c in priced.collectives), 'collective')}"),
         ("matmuls", in_flops(cost.flops), ""),
     ]
     tiles = [tag("div", tag("small", label), tag("b", figure), tag("small", more)) for label, figure, more in figures]

@@ -13,7 +13,7 @@ from autopar.units import in_seconds
 
 _MOST_BOXES = 1200  # beyond this, slots are strokes of a few paths rather than an element each
 _UNITS_PER_SLOT = 12  # across the busiest row; the strokes' ends are rounded to these units
-_PHASES = ("forward", "backward", "update")
+_PHASES = ("prepare", "forward", "backward", "update")
 
 
 def schedule_picture(slots: Sequence[Slot]) -> Element:
@@ -51,11 +51,11 @@ def _kind(slot: Slot, pale: set[tuple[int, int]]) -> str:
 
 
 def _box(slot: Slot, pale: set[tuple[int, int]], end: float) -> Element:
-    is_update = slot.phase == "update"
-    what = "update" if is_update else f"{slot.phase} of microbatch {slot.microbatch}, chunk {slot.chunk}"
+    is_once = slot.phase in ("prepare", "update")
+    what = slot.phase if is_once else f"{slot.phase} of microbatch {slot.microbatch}, chunk {slot.chunk}"
     return tag(
         "div",
-        None if is_update else tag("span", str(slot.microbatch)),
+        None if is_once else tag("span", str(slot.microbatch)),
         class_=f"slot {_kind(slot, pale)}",
         style=f"left:{percent(slot.start, end)};width:{percent(slot.stop - slot.start, end)}",
         title=f"{what}: {in_seconds(slot.start)} to {in_seconds(slot.stop)}",
