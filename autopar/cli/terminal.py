@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from autopar.markup import printable
+
 
 def say(kind: str, message: object) -> None:
     """Prints an "error" or a "note" on one line, in which no name can act as a control sequence."""
     line = "; ".join(part.strip() for part in str(message).replace(":\n", ":").splitlines() if part.strip())
-    print(f"autopar: {kind}:", _printable(" ".join(line.split())), file=sys.stderr)
+    print(f"autopar: {kind}:", printable(" ".join(line.split())), file=sys.stderr)
 
 
 @contextmanager
@@ -30,13 +32,9 @@ def activity(description: str) -> Iterator[Callable[[str], None]]:
     # rich alone would take FORCE_COLOR for a terminal, and fill a log with frames.
     is_shown = sys.stderr.isatty() and console.is_interactive
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
-    task = progress.add_task(_printable(description))
+    task = progress.add_task(printable(description))
     if not is_shown:
         yield lambda text: None
         return
     with progress:
-        yield lambda text: progress.update(task, description=_printable(text), refresh=True)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+        yield lambda text: progress.update(task, description=printable(text), refresh=True)

@@ -12,7 +12,7 @@ from autopar.graph import compat
 from autopar.graph.expansions import expansion
 from autopar.graph.libraries import nnx_objects
 from autopar.graph.paths import leaves_with_paths
-from autopar.graph.signature import Signature
+from autopar.graph.signature import Signature, structure_of
 
 
 def call_watched(fn: Callable[..., Any], signature: Signature, leaves: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
@@ -79,6 +79,6 @@ class _Watch:
         for path, node, leaves, structure in self._before:
             changed = [(at, leaf) for at, leaf in leaves_with_paths(node, path) if leaves.get(at) is not leaf]
             lost |= {at: (leaves.get(at), leaf) for at, leaf in changed if id(leaf) not in returned}
-            if not changed and id(node) not in returned and structure != jax.tree.structure(node):
+            if not changed and id(node) not in returned and structure != structure_of(node):
                 lost[f"{path}/<an attribute>"] = None, None
         return lost

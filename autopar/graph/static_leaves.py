@@ -122,10 +122,10 @@ def made_alike(planned: Any, given: Any, seen: frozenset[int] = frozenset()) -> 
         return False
     if isinstance(planned, np.ndarray | np.generic):
         return np.array_equal(planned, given)
-    parts = _parts(planned), _parts(given)
-    if parts[0] is None or parts[1] is None:
+    ours, theirs = _parts(planned), _parts(given)
+    if ours is None or theirs is None:
         return same_static(planned, given)
-    return len(parts[0]) == len(parts[1]) and all(map(partial(made_alike, seen=seen | {id(planned)}), *parts))
+    return len(ours) == len(theirs) and all(map(partial(made_alike, seen=seen | {id(planned)}), ours, theirs))
 
 
 def _parts(value: Any) -> list[Any] | None:
