@@ -25,12 +25,18 @@ lint: $(INSTALLED)-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(INSTALLED)
+benchmark: $(INSTALLED)-dev
 	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.clipping
 	$(BIN)/python -m benchmarks.gradient_sync
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.conversion
+	$(BIN)/python -m benchmarks.pipelines
+	$(BIN)/python -m benchmarks.published_layouts
+	$(BIN)/python -m benchmarks.pictures
+	$(BIN)/python -m benchmarks.importing
 
 benchmark-tpu: $(INSTALLED)-tpu
 	$(OFFLINE) $(TPU_VENV)/bin/python -m benchmarks.tpu
