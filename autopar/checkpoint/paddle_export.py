@@ -17,7 +17,7 @@ from autopar.checkpoint.progress import progress
 from autopar.checkpoint.source import Source
 from autopar.checkpoint.storage import PathLike, open_folder
 from autopar.errors import CheckpointError, listing
-from autopar.mesh.dist_spec import DistSpec
+from autopar.mesh.dist_spec import DistSpec, layout_of
 from autopar.mesh.layout import Shape
 from autopar.mesh.process_mesh import ProcessMesh, is_int
 
@@ -38,7 +38,8 @@ def export_paddle(
 ) -> None:
     """Writes the files of every rank, for Paddle's `load_distributed_checkpoint`. Call it in one process.
 
-    Each leaf keeps its spec. One that has none is replicated.
+    Each leaf keeps its spec, and one that has none is replicated. Paddle allows one mesh axis on a dimension, so a leaf
+    with several is cut into the same blocks on a mesh of its own, in which those axes are one.
 
     Args:
         path: A folder that holds no checkpoint yet; local, or a URL that fsspec can open.
@@ -49,7 +50,7 @@ def export_paddle(
         memory_limit: For the data in passing.
 
     Raises:
-        CheckpointError: A leaf has a dtype that Paddle lacks, or several mesh axes on one dimension.
+        CheckpointError: A leaf has a dtype that Paddle lacks.
     """
     budget = exporting.size_option("memory_limit", memory_limit)
     if info is not None and (not isinstance(info, Mapping) or len(paddle_info(info)) < len(info)):
@@ -76,8 +77,11 @@ def write_paddle(
     meshes = {spec.mesh for spec in given.values() if spec is not None}
     world_size = 1 + max((max(mesh.process_ids) for mesh in meshes), default=0)
     everywhere = meshes.pop() if len(meshes) == 1 else ProcessMesh(list(range(world_size)))
-    specs = {name: given[name] or DistSpec(everywhere, [-1] * len(leaf.shape)) for name, leaf in source.leaves.items()}
-    _check_leaves(source, specs)
+    specs = {
+        name: _with_single_axes(given[name] or DistSpec(everywhere, [-1] * len(leaf.shape)))
+        for name, leaf in source.leaves.items()
+    }
+    _check_dtypes(source)
     folder = open_folder(path)
     exporting.refuse_occupied(folder)
 
@@ -110,14 +114,26 @@ def write_paddle(
         exporting.publish(folder, files)
 
 
-def _check_leaves(source: Source, specs: Mapping[str, DistSpec]) -> None:
+def _with_single_axes(spec: DistSpec) -> DistSpec:
+    """The same blocks, with one mesh axis for each split dimension and one for the copies."""
+    layout, mesh = layout_of(spec), spec.mesh
+    if all(len(axes) < 2 for axes in layout.dims):
+        return spec
+    unused = tuple(axis for axis in range(mesh.ndim) if axis not in layout.split_axes)
+    groups = [axes for axes in (unused, *layout.dims) if axes]
+    sizes = [math.prod(mesh.shape[axis] for axis in axes) for axes in groups]
+    names = ["*".join(mesh.dim_names[axis] for axis in axes) for axes in groups]
+    # Ascending, since Paddle's merge swaps the blocks of ranks that are out of order.
+    merged = ProcessMesh(np.reshape(sorted(mesh.process_ids), sizes), names)
+    return DistSpec(merged, [groups.index(axes) if axes else -1 for axes in layout.dims])
+
+
+def _check_dtypes(source: Source) -> None:
     problems = []
     for path, leaf in source.leaves.items():
         if leaf.dtype.name not in _DTYPES:
             why = "which Paddle takes for bfloat16" if leaf.dtype == np.uint16 else "which Paddle's format lacks"
             problems.append(f"{path!r} is {leaf.dtype}, {why}: cast or drop it")
-        if any(isinstance(entry, tuple) for entry in specs[path].dims_mapping):
-            problems.append(f"{path!r} is split as {specs[path].shard_spec}: give each dimension one axis at most")
     if problems:
         raise CheckpointError(listing("Paddle cannot express these leaves", problems))
 

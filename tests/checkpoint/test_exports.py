@@ -116,9 +116,29 @@ def test_only_a_single_file_is_replaced(tree, tmp_path):
     assert bits(checkpoint.load(tmp_path)) == bits(FLAT)
 
 
+@pytest.mark.parametrize(
+    ("spec", "process_shape", "dims_mapping", "block_of"),
+    [
+        ([("c", "a", "b"), None], [8], [0, -1], lambda whole, rank: whole[rank : rank + 1]),
+        ([None, ("c", "a")], [2, 4], [-1, 1], lambda whole, rank: whole[:, rank % 4, None]),
+        ([("b", "a"), "c"], [4, 2], [0, 1], lambda whole, rank: whole.reshape(4, 2, 2, 2)[rank // 2, :, rank % 2]),
+    ],
+)
+def test_several_axes_on_a_dimension_become_one_for_paddle(spec, process_shape, dims_mapping, block_of, tmp_path):
+    mesh = ap.ProcessMesh(np.arange(8)[::-1].reshape(2, 2, 2), ["a", "b", "c"])
+    whole = np.arange(32, dtype=np.float32).reshape(8, 4)
+    checkpoint.export_paddle(tmp_path, {"w": ap.shard_tensor(whole, mesh, spec)})
+    for rank in range(8):
+        found = pickle.loads((tmp_path / f"dist_attr_rank{rank}.pdattr").read_bytes())["model"]["w"]
+        assert [*found.values()][:3] == [process_shape, list(range(8)), dims_mapping]
+        state = pickle.loads((tmp_path / f"model_state_rank{rank}.pdmodel").read_bytes())
+        assert bits(state["model"]) == bits({"w": block_of(whole, rank)})
+    assert bits(checkpoint.load(tmp_path)) == bits({"w": whole})
+
+
 def test_all_that_paddle_cannot_express_is_listed(tmp_path):
-    bad = {"both": placed(np.ones(4, np.float32), [("dp", "mp")]), "key": jax.random.key(0), "u": np.ones(1, "u2")}
-    with pytest.raises(CheckpointError, match=r"(?s)'both' is split as.*'key' is uint32.*'u' .* takes for bfloat16"):
+    bad = {"key": jax.random.key(0), "u": np.ones(1, "u2")}
+    with pytest.raises(CheckpointError, match=r"(?s)'key' is uint32.*'u' .* takes for bfloat16"):
         checkpoint.export_paddle(tmp_path / "out", bad)
     assert not list(tmp_path.iterdir())
 
