@@ -56,7 +56,7 @@ def _advice(outcome: Outcome, limit: float, may_recompute: bool) -> list[str]:
     advice = []
     if copied := sum(size for argument, size in arguments if argument.role is Role.STATE and not argument.donated):
         advice.append(f"donate the state (donate_argnums=), which saves {in_bytes(copied)}")
-    if any(op.phase is Phase.BACKWARD for op in ops):
+    if has_gradients := any(op.phase is Phase.BACKWARD for op in ops):
         if not may_recompute or outcome.never_recompute:
             advice.append("allow recomputation (recompute=True, and fewer names in never_recompute=)")
         loops = [op for op in ops if op.kind is OpKind.SCAN and op.phase is Phase.BACKWARD]
@@ -64,8 +64,27 @@ def _advice(outcome: Outcome, limit: float, may_recompute: bool) -> list[str]:
             advice.append(f"wrap the body of the scan at {plain[0].origin.line()} in jax.checkpoint")
     if any(argument.pin for argument, _ in arguments) or any(op.pin for op in ops):
         advice.append("free some pins")
-    if (held := sum(size for argument, size in arguments if argument.role is not Role.INPUT)) > limit / 2:
+    peak = outcome.priced.cost.peak_bytes
+    held = sum(size for argument, size in arguments if argument.role is not Role.INPUT)
+    weights = max(held + copied, _shaped_like_state(outcome))
+    if weights < peak * 2 / 3:
+        accumulate = ", or accumulate gradients over parts of it" if has_gradients else ""
+        advice.append(f"use a smaller batch{accumulate}: inputs and activations take {in_bytes(peak - weights)}")
+    if held > limit:
         advice.append(f"use more devices, or smaller dtypes: the state alone takes {in_bytes(held)} on each")
-    if held < limit and held < outcome.priced.cost.peak_bytes / 3:
-        advice.append("use a smaller batch, or accumulate gradients over parts of it")
-    return [*advice, f"raise memory_limit= to {outcome.priced.cost.peak_bytes:,}"]
+    elif weights > peak / 2:
+        advice.append(f"use more devices, or smaller dtypes: the state and arrays like it take {in_bytes(weights)}")
+    return [*advice, f"raise memory_limit= to {peak:,}"]
+
+
+def _shaped_like_state(outcome: Outcome) -> int:
+    """The bytes at the peak that no smaller batch would free: the state, its gradients and its gathered copies."""
+    program = outcome.priced.program
+    state, inputs = set(), set()
+    for argument, value in zip(program.graph.arguments, program.graph.body.inputs, strict=True):
+        if argument.role is Role.INPUT:
+            inputs.add(tuple(sorted(value.shape)))
+        else:  # sorted, as a gradient may be transposed; a loop sees one layer of a stack
+            state |= {tuple(sorted(value.shape)), tuple(sorted(value.shape[1:]))}
+    shapes, live = state - inputs, outcome.priced.memory.live
+    return sum(buffer.nbytes(program.mesh.shape) for buffer in live if tuple(sorted(buffer.value.shape)) in shapes)

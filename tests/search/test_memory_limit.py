@@ -7,6 +7,7 @@ import pytest
 
 import autopar as ap
 from benchmarks.workloads import WORKLOADS, Strategy
+from tests.planning.helpers import LINE, f32
 from tests.workloads import REFERENCE, plan_workload, run_python
 
 
@@ -76,9 +77,30 @@ def test_if_nothing_fits_the_error_says_what_would():
     assert "2 x f32[4096,16384] params/*/up" in message or "2 x f32[16384,4096] params/*/down" in message
     assert "donate the state" in message
     assert "more devices" in message
+    assert "smaller batch" not in message
     least = int(re.search(r"\(([\d,]+) bytes\)", message)[1].replace(",", ""))
     assert least >= 2 * 3 * 2 * 2 * 4096 * 16384 * 4 / 8  # three trees of weights, in and out, split eight ways
     assert plan_workload(work, memory_limit=least, donate_argnums=()).cost.peak_bytes <= least
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit", "advised", "not_advised"),
+    [
+        (65536, "400 kB", ["smaller batch"], ["more devices"]),
+        (65536, "100 kB", ["smaller batch", "the state alone takes 262 kB"], []),
+        (8, "270 kB", ["more devices"], ["smaller batch"]),
+    ],
+    ids=["activations", "both", "gradients"],
+)
+def test_the_advice_fits_the_cause(rows, limit, advised, not_advised):
+    def step(weights, x):
+        grads = jax.grad(lambda w: (jax.nn.relu(x @ w[0]) @ w[1]).var())(weights)
+        return jax.tree.map(jax.numpy.subtract, weights, grads)
+
+    args = [f32(256, 1024), f32(1024, 256)], f32(rows, 256)
+    with pytest.raises(ap.PlanError) as raised:
+        ap.plan(step, *args, mesh=LINE, hardware=REFERENCE, memory_limit=limit, donate_argnums=0)
+    assert [words for words in (*advised, *not_advised) if words in str(raised.value)] == advised
 
 
 def price_recipe(work, recipe: Strategy):
