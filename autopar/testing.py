@@ -16,6 +16,7 @@ from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError, PlanError, listing
 from autopar.graph.paths import leaves_with_paths
 from autopar.graph.static_leaves import flatten_static, split_static
+from autopar.keys import is_key, map_key_data
 from autopar.mesh.process_mesh import is_int
 from autopar.planning.decorator import plan_of_call
 from autopar.planning.plans import Plan
@@ -89,8 +90,8 @@ def assert_matches_plain(
 def _host_copy(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array) or leaf.is_deleted():
         return leaf
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_host_copy(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+    if is_key(leaf.dtype):
+        return map_key_data(_host_copy, leaf)
     return np.array(leaf)
 
 
@@ -113,7 +114,7 @@ def _faults(ours: jax.Array, theirs: jax.Array, rtol: float | None, atol: float 
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         yield f"is {ours.dtype}{list(ours.shape)}, and the plain function's is {theirs.dtype}{list(theirs.shape)}"
         return
-    if jax.dtypes.issubdtype(ours.dtype, jax.dtypes.prng_key):
+    if is_key(ours.dtype):
         ours, theirs = jax.random.key_data(ours), jax.random.key_data(theirs)
     x, y = np.asarray(ours), np.asarray(theirs)
     if jnp.issubdtype(x.dtype, jnp.inexact):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-CHAIN = ["errors", "units", "collector", "markup", "mesh", "graph", "program", "cost", "search"]
+CHAIN = ["errors", "units", "collector", "keys", "markup", "mesh", "graph", "program", "cost", "search"]
 UP_TO_COST = set(CHAIN[:-1])
 PLANNER = {*CHAIN, "runtime", "report"}
 LIBRARY = {*PLANNER, "planning", "pipelines", "optim", "checkpoint"}
@@ -21,8 +21,8 @@ ALLOWED = {
     "report": UP_TO_COST,
     "planning": PLANNER,
     "pipelines": {*PLANNER, "planning"},
-    "optim": {"errors", "mesh"},
-    "checkpoint": {"errors", "units", "collector", "mesh"},
+    "optim": {"errors", "keys", "mesh"},
+    "checkpoint": {"errors", "units", "collector", "keys", "mesh"},
     "__init__": LIBRARY,
     "testing": {*LIBRARY, "__init__"},
     "models": {"errors"},

@@ -14,7 +14,7 @@ Bounds = tuple[tuple[int, int], ...]  # a start and a stop per dimension
 
 
 class Copy(NamedTuple):
-    """`outs[out][to] = part[index]`, where `part` has `shape` and starts at element `first` of the block."""
+    """`outs[out][to] = part[index_in_part]`, where `part` has `shape` and starts at element `first` of the block."""
 
     first: int
     shape: Shape

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -17,7 +16,7 @@ from autopar.checkpoint.paddle_distcp import METADATA_FILE
 from autopar.checkpoint.paddle_per_rank import RANK_FILE
 from autopar.checkpoint.paths import unescape
 from autopar.checkpoint.pieces import box_shape, slabs
-from autopar.checkpoint.source import Box, LeafInfo, Source
+from autopar.checkpoint.source import Box, Source
 from autopar.checkpoint.storage import Folder
 from autopar.checkpoint.tensor_files import as_bytes
 from autopar.checkpoint.tree_source import TreeSource
@@ -39,10 +38,6 @@ def size_option(name: str, value: object) -> int:
         return parse_bytes(value)
     except ValueError as error:
         raise CheckpointError(f"{name}: {error}") from None
-
-
-def leaf_bytes(leaf: LeafInfo) -> int:
-    return math.prod(leaf.shape) * leaf.dtype.itemsize
 
 
 def flat_names(source: Source, separator: str) -> dict[str, str]:

@@ -22,6 +22,7 @@ from autopar.checkpoint.source import Box, LeafInfo
 from autopar.checkpoint.tensor_files import DTYPES, as_bytes
 from autopar.collector import collector_paused
 from autopar.errors import CheckpointError, SpecError, listing
+from autopar.keys import is_key
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
 from autopar.mesh.stripes import Stripes, is_stripes
@@ -168,7 +169,7 @@ def _as_array(value: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(value, jax.Array):
         if value.is_deleted():
             raise CheckpointError("was donated or deleted; save the arrays that the step returned")
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value.dtype):
             return jax.random.key_data(value), {"key_impl": str(jax.random.key_impl(value))}
         return value, {}
     if isinstance(value, str):  # Equinox's layers have such leaves

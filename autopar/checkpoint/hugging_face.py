@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 from autopar.checkpoint.paths import escape
 from autopar.checkpoint.pieces import Piece, PieceSource, StoredFile, checked_shape, is_plain_name, whole_box
-from autopar.checkpoint.source import LeafInfo, Source
+from autopar.checkpoint.source import LeafInfo, Source, leaf_bytes
 from autopar.checkpoint.storage import Folder
 from autopar.checkpoint.tensor_files import TENSOR_DTYPES
 from autopar.errors import CheckpointError, listing
@@ -69,7 +68,7 @@ def _read_header(file: StoredFile) -> tuple[_Tensors, dict[str, str]]:
         raise CheckpointError(f"the __metadata__ of {file.name} is not a map of strings")
     tensors = {key: _read_entry(file, 8 + length, key, entry) for key, entry in entries.items()}
     end = 8 + length
-    for start, size, key in sorted((piece.offset, _size(leaf), key) for key, (leaf, piece) in tensors.items()):
+    for start, size, key in sorted((piece.offset, leaf_bytes(leaf), key) for key, (leaf, piece) in tensors.items()):
         if start != end:
             fault = "overlaps the tensor before it" if start < end else "comes after a gap"
             raise CheckpointError(f"{file.name}: {key!r} {fault}")
@@ -87,14 +86,12 @@ def _read_entry(file: StoredFile, base: int, key: str, entry: Any) -> tuple[Leaf
             if code not in TENSOR_DTYPES:
                 raise CheckpointError(f"{what} has the dtype {reprlib.repr(code)}; known are {list(TENSOR_DTYPES)}")
             leaf = LeafInfo(shape=checked_shape(shape, what), dtype=TENSOR_DTYPES[code])
-            if stop - start != _size(leaf):
-                raise CheckpointError(f"{what} needs {_size(leaf):,} bytes, but is given those from {start} to {stop}")
+            if stop - start != leaf_bytes(leaf):
+                raise CheckpointError(
+                    f"{what} needs {leaf_bytes(leaf):,} bytes, but is given those from {start} to {stop}"
+                )
             return leaf, Piece(file, base + start, whole_box(leaf.shape))
     raise CheckpointError(f"{what} lacks a dtype, a shape or a pair of data_offsets")
-
-
-def _size(leaf: LeafInfo) -> int:
-    return math.prod(leaf.shape) * leaf.dtype.itemsize
 
 
 def _json_object(data: bytes, what: str) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from autopar.checkpoint import exporting
-from autopar.checkpoint.exporting import DEFAULT_MEMORY_LIMIT, leaf_bytes
+from autopar.checkpoint.exporting import DEFAULT_MEMORY_LIMIT
 from autopar.checkpoint.hugging_face import SUFFIX, USUAL_FILE, USUAL_INDEX
 from autopar.checkpoint.pieces import whole_box
 from autopar.checkpoint.progress import progress
-from autopar.checkpoint.source import Source
+from autopar.checkpoint.source import Source, leaf_bytes
 from autopar.checkpoint.storage import PathLike, open_folder, open_parent
 from autopar.checkpoint.tensor_files import TENSOR_CODES, build_header
 from autopar.errors import CheckpointError, listing

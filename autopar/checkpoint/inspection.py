@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -15,10 +14,10 @@ import numpy as np
 from autopar.checkpoint.native import NativeSource
 from autopar.checkpoint.opening import open_source
 from autopar.checkpoint.progress import progress
-from autopar.checkpoint.source import LeafInfo, Source
+from autopar.checkpoint.source import LeafInfo, Source, leaf_bytes
 from autopar.checkpoint.storage import PathLike
 from autopar.mesh.process_mesh import describe
-from autopar.units import in_bytes
+from autopar.units import counted, in_bytes
 
 _PIECE_BYTES = 64 << 20
 
@@ -42,10 +41,10 @@ class Summary:
     @property
     def total_bytes(self) -> int:
         """The size of the data, with replicas counted once."""
-        return sum(map(_size, self.leaves.values()))
+        return sum(map(leaf_bytes, self.leaves.values()))
 
     def __repr__(self) -> str:
-        count = f"{len(self.leaves):,} {'leaf' if len(self.leaves) == 1 else 'leaves'}"
+        count = counted(len(self.leaves), "leaf")
         return f"<{self.format} checkpoint {self.path}: {count}, {in_bytes(self.total_bytes)}>"
 
     def __str__(self) -> str:
@@ -90,7 +89,7 @@ def _summary(path: PathLike, source: Source) -> Summary:
 
 def _read_through(source: Source, name: str, advance: Callable[[int], None]) -> None:
     leaf = source.leaves[name]
-    if not (size := _size(leaf)):
+    if not (size := leaf_bytes(leaf)):
         return
     rows = leaf.shape[0] if leaf.shape else 1
     step = max(_PIECE_BYTES * rows // size, 1)
@@ -101,11 +100,7 @@ def _read_through(source: Source, name: str, advance: Callable[[int], None]) -> 
         advance(out.nbytes)
 
 
-def _size(leaf: LeafInfo) -> int:
-    return math.prod(leaf.shape) * leaf.dtype.itemsize
-
-
 def _row(path: str, leaf: LeafInfo) -> tuple[str, ...]:
     dtype = f"{leaf.dtype} ({leaf.key_impl} keys)" if leaf.key_impl else leaf.scalar or str(leaf.dtype)
     spec = "" if leaf.spec is None else f"{leaf.spec.shard_spec} on ({describe(leaf.spec.mesh)})"
-    return path or "(root)", dtype, str(leaf.shape), in_bytes(_size(leaf)), spec
+    return path or "(root)", dtype, str(leaf.shape), in_bytes(leaf_bytes(leaf)), spec

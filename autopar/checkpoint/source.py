@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -23,6 +24,10 @@ class LeafInfo:
     spec: DistSpec | None = None  # how it was split when it was saved, if the format says
     key_impl: str | None = None  # for PRNG keys
     scalar: str | None = None  # "bool", "int", "float" or "complex", if it was a Python scalar
+
+
+def leaf_bytes(leaf: LeafInfo) -> int:
+    return math.prod(leaf.shape) * leaf.dtype.itemsize
 
 
 class Source(Protocol):

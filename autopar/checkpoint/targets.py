@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from autopar.checkpoint.source import Box, LeafInfo
 from autopar.errors import CheckpointError, listing
+from autopar.keys import is_key
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.layout import Shape
 from autopar.mesh.stripes import Stripes
@@ -144,7 +145,7 @@ def _request(path: str, stored: LeafInfo, like: Any, cast: bool) -> Request:
     if not hasattr(like, "dtype"):
         return _scalar_request(path, stored, like, cast)
     shape, dtype, key_impl = tuple(like.shape), like.dtype, None
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(dtype):
         key_impl, key_shape = _key_format(dtype)
         shape, dtype = (*shape, *key_shape), np.dtype(np.uint32)
     _check_type(stored, dtype, key_impl, cast)

@@ -15,10 +15,11 @@ from autopar.checkpoint.opening import open_source
 from autopar.checkpoint.paddle_export import paddle_info, write_paddle
 from autopar.checkpoint.storage import open_folder, open_parent
 from autopar.checkpoint.writing import write_source
+from autopar.cli.arguments import size
 from autopar.cli.layouts import choose_specs, parse_mesh, parse_rule
 from autopar.errors import CheckpointError
 from autopar.mesh.dist_spec import DistSpec
-from autopar.units import in_bytes, parse_bytes
+from autopar.units import counted, in_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,11 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "none, or dp+mp for several; it may be repeated, and the first match wins",
     )
     convert.add_argument(
-        "--max-shard-size", type=_size, metavar="SIZE", help="cut safetensors into files, with an index"
+        "--max-shard-size", type=size, metavar="SIZE", help="cut safetensors into files, with an index"
     )
     convert.add_argument(
         "--memory-limit",
-        type=_size,
+        type=size,
         default=DEFAULT_MEMORY_LIMIT,
         metavar="SIZE",
         help="for the data in passing (default: %(default)s)",
@@ -116,12 +117,4 @@ def _check_options(options: argparse.Namespace, to: str) -> None:
 
 
 def _in_brief(path: str, summary: Summary) -> str:
-    count = len(summary.leaves)
-    return f"{path}: {summary.format}, {count:,} {'leaf' if count == 1 else 'leaves'}, {in_bytes(summary.total_bytes)}"
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return f"{path}: {summary.format}, {counted(len(summary.leaves), 'leaf')}, {in_bytes(summary.total_bytes)}"

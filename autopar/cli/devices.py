@@ -6,6 +6,7 @@ from contextlib import suppress
 import jax
 
 from autopar.errors import AutoparError
+from autopar.units import counted
 
 EMULATED_BY_DEFAULT = 8
 
@@ -33,7 +34,7 @@ def find_devices(count: int | None = None) -> list[jax.Device]:
 def describe(devices: list[jax.Device]) -> str:
     """A phrase such as "8 emulated CPU devices" or "1 NVIDIA H100 device"."""
     kind = "emulated CPU" if devices[0].platform == "cpu" else devices[0].device_kind
-    return f"{len(devices)} {kind} device{'s' if len(devices) > 1 else ''}"
+    return counted(len(devices), f"{kind} device")
 
 
 def _too_few(count: int, devices: list[jax.Device]) -> str:

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from autopar.errors import SpecError, listing
+from autopar.keys import is_key, map_key_data
 from autopar.optim.axes import bound_axes, leaf_paths, per_leaf, split_axes
 
 
@@ -74,8 +75,8 @@ def _from_first(block: Any, axes: tuple[str, ...]) -> Any:
     block = jnp.asarray(block)
     if not axes or not block.size:
         return block
-    if jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_from_first(jax.random.key_data(block), axes), impl=jax.random.key_impl(block))
+    if is_key(block.dtype):
+        return map_key_data(lambda data: _from_first(data, axes), block)
     if jnp.issubdtype(block.dtype, jnp.complexfloating):
         return lax.complex(_from_first(block.real, axes), _from_first(block.imag, axes))
     is_float = jnp.issubdtype(block.dtype, jnp.floating)
@@ -88,8 +89,8 @@ def _from_first(block: Any, axes: tuple[str, ...]) -> Any:
 def _from_process_zero(leaf: Any) -> Any:
     from jax.experimental import multihost_utils  # only jobs of several processes pay for importing it
 
-    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_from_process_zero(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+    if isinstance(leaf, jax.Array) and is_key(leaf.dtype):
+        return map_key_data(_from_process_zero, leaf)
     array = np.asarray(leaf)
     if not array.size:
         return leaf

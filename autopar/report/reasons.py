@@ -14,7 +14,7 @@ from autopar.markup import printable
 from autopar.program.steps import Compute, Reshard
 from autopar.report.tables import Table, titled
 from autopar.report.text import ArgumentRow, short_source, show_layout
-from autopar.units import in_bytes, in_seconds
+from autopar.units import counted, in_bytes, in_seconds
 
 _SAME_TIME = 1e-6  # of a step's
 _SHOWN_USES = 8
@@ -74,7 +74,7 @@ def _verdict(outcome: Outcome, leaf: int, tried: int, others: Sequence[Outcome])
     too_large = [other for other in too_large if _spec(other, leaf) != _spec(outcome, leaf)]
     if not any(_rounded(outcome, other) < 0 for other in rivals):
         that_fit = " that fits in memory" * bool(too_large)
-        said.append(f"Of {tried} other spec{'s' * (tried > 1)} tried, none{that_fit} is faster.")
+        said.append(f"Of {counted(tried, 'other spec')} tried, none{that_fit} is faster.")
     if too_large:
         said.append(
             f"{_spec(too_large[0], leaf)} would save {_time(outcome, too_large[0])}, but needs "

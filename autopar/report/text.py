@@ -87,7 +87,7 @@ def _summary(name: str, priced: Priced) -> str:
     ops = [(s.op, n) for s, n in priced.program.main.walk() if isinstance(s, Compute) and s.op.recomputes is None]
     whole = sum(op.rule.flops * repeats for op, repeats in ops if op.rule)
     share = f" ({100 * cost.flops / whole:.3g}% of one device's)" if whole else ""
-    devices = f"{mesh.size:,} device{'s' * (mesh.size > 1)}"
+    devices = counted(mesh.size, "device")
     return "\n".join(
         [
             printable(f"Plan for {name} on {devices} ({describe(mesh)}), hardware: {hardware.name}"),

@@ -16,6 +16,7 @@ from autopar.errors import PlanError, listing
 from autopar.graph.ir import Role
 from autopar.graph.signature import argument_numbers, tree_differences
 from autopar.graph.static_leaves import flatten_static
+from autopar.keys import is_key
 from autopar.mesh.process_mesh import is_int
 from autopar.runtime.executable import Executable
 
@@ -80,7 +81,7 @@ class Feeder:
         return list(map(self._upload_leaf, flatten_static(batch)[0], self._leaves, self._has_rows))
 
     def _upload_leaf(self, data: Any, leaf: jax.ShapeDtypeStruct, has_rows: bool) -> jax.Array:
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf.dtype):
             raw = jax.random.key_data(data)
             shape = (*leaf.shape, *raw.shape[leaf.ndim :])
             placed = self._upload_leaf(raw, leaf.update(shape=shape, dtype=raw.dtype), has_rows)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from autopar.keys import is_key, map_key_data
 from autopar.mesh.layout import Axes, Layout, Shape, ways
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.mesh.routes import Move, MoveKind, Route
 
 
 def follow_route(block: Any, route: Route, mesh: ProcessMesh) -> Any:
-    if jnp.issubdtype(block.dtype, jax.dtypes.prng_key):
-        moved = follow_route(jax.random.key_data(block), route, mesh)
-        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(block))
+    if is_key(block.dtype):
+        return map_key_data(lambda data: follow_route(data, route, mesh), block)
     for move in route:
         block = _apply(block, move, mesh)
     return block

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import SpecError
 from autopar.graph.context import is_tracing
+from autopar.keys import is_key, map_key_data
 from autopar.mesh.dist_spec import DistSpec
 from autopar.mesh.pins import resolve_pin
 from autopar.mesh.process_mesh import MeshLike, abstract_mesh, as_process_mesh
@@ -58,8 +59,8 @@ def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax
         if sharding.is_fully_addressable or not is_local:
             return jax.device_put(leaf, sharding)
         dtype = jax.typeof(leaf).dtype
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(one(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf))
+        if is_key(dtype):
+            return map_key_data(lambda data: one(data, sharding), leaf)
         data = np.asarray(leaf, dtype)
         return jax.make_array_from_callback(data.shape, sharding, data.__getitem__, dtype)
 

@@ -18,6 +18,7 @@ from autopar.graph.context import enclosing_mesh, is_tracing
 from autopar.graph.signature import leaves_with_paths, structure_of
 from autopar.graph.spec_trees import spread_prefix
 from autopar.graph.static_leaves import flatten_static
+from autopar.keys import is_key, map_key_data
 from autopar.mesh.dist_spec import DistSpec, layout_of, partition_spec
 from autopar.mesh.layout import Layout, Shape
 from autopar.mesh.least_peak import least_peak_route
@@ -144,8 +145,8 @@ def _move(leaf: Any, target: NamedSharding) -> jax.Array:
         return place([leaf.copy() if shares else leaf], [target])[0]
     if leaf.sharding == target:
         return leaf
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_move(jax.random.key_data(leaf), target), impl=jax.random.key_impl(leaf))
+    if is_key(leaf.dtype):
+        return map_key_data(lambda data: _move(data, target), leaf)
     source = leaf.sharding
     if not source.addressable_devices and not target.addressable_devices:  # XLA would abort this process
         return jax.make_array_from_single_device_arrays(leaf.shape, target, [], dtype=leaf.dtype)

@@ -1,18 +1,14 @@
 """Times and peaks that can be worked out on paper."""
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from tests.planning.helpers import f32
 
 MESH = ap.ProcessMesh.from_shape({"x": 8})
 FIGURES = {"flops": 1e12, "memory_bytes": 1e12, "memory_bandwidth": 1e18, "link_bandwidth": 1e9, "link_latency": 0}
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def cost(fn, *args, platform=None, **options):

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from tests.planning.helpers import f32
 
 ADAM = optax.adam(1e-3)
 BOTH = ("dp", "mp")
@@ -61,10 +62,6 @@ class Model:
         params = {"data parallel": (P(), BOTH), "fsdp": (jax.tree.map(longest_dim, self.params), BOTH)}
         params |= {name: (ap.Rules(rules | {"": P()}), axes) for name, (rules, axes) in self.own_layouts.items()}
         return {name: (specs, None, P(*[None] * self.batch_dim, axes)) for name, (specs, axes) in params.items()}
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def i32(*shape):

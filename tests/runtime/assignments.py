@@ -13,9 +13,8 @@ from autopar.program.assignment import Assignment, spaces_of
 from autopar.program.sites import Sites
 from autopar.report import hlo_meter
 from autopar.search.sharding import realise
+from autopar.testing import FREE_LINKS
 from tests.runtime.layouts import QUICK_COMPILE, assert_same
-
-FREE_LINKS = ap.Hardware(flops=1e9, memory_bytes=1e12, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0)
 
 
 def searched_plan(fn, *args, mesh, **options):

@@ -13,7 +13,8 @@ import autopar as ap
 from autopar.graph.ir import OpKind
 from autopar.program.steps import Control
 from autopar.report import hlo_meter
-from tests.runtime.assignments import FREE_LINKS, check_exactly, check_plan, on_one_device, random_plan, searched_plan
+from autopar.testing import FREE_LINKS
+from tests.runtime.assignments import check_exactly, check_plan, on_one_device, random_plan, searched_plan
 
 MESH = ap.ProcessMesh.from_shape({"x": 2, "y": 2})
 _rng = np.random.default_rng(0)

@@ -11,13 +11,10 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from benchmarks.workloads import WORKLOADS
+from tests.planning.helpers import f32
 from tests.workloads import REFERENCE, plan_workload
 
 MESH = ap.ProcessMesh.from_shape({"x": 8})
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def plan(fn, *args, **options):

@@ -6,12 +6,9 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from benchmarks.workloads import WORKLOADS
+from tests.planning.helpers import f32
 from tests.search.milp import optimal_seconds
 from tests.workloads import REFERENCE, plan_workload
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def sgd(loss):

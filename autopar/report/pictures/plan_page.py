@@ -89,7 +89,7 @@ def _header(name: str, outcome: Outcome) -> Content:
         ("matmuls", in_flops(cost.flops), ""),
     ]
     tiles = [tag("div", tag("small", label), tag("b", figure), tag("small", more)) for label, figure, more in figures]
-    where = f"{mesh.size:,} device{'s' * (mesh.size > 1)} ({describe(mesh)}), {priced.timing.hardware.name}"
+    where = f"{counted(mesh.size, 'device')} ({describe(mesh)}), {priced.timing.hardware.name}"
     words = tag("h1", name), tag("p", f"{where}. Figures are modelled, per device and step.", class_="faint")
     figure = tag("figure", mesh_picture(mesh), tag("figcaption", mesh_caption(mesh), class_="faint"))
     notes = [tag("p", note, class_="note") for note in text.notes(priced)]
