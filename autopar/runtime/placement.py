@@ -69,6 +69,8 @@ def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax
 
 def private_copy(array: jax.Array) -> jax.Array:
     """The same value in the same place, in memory of its own."""
+    if is_key(array.dtype):  # `device_put` would move keys to the default device
+        return map_key_data(private_copy, array)
     if array.is_fully_addressable:
         return jax.device_put(array, may_alias=False)
     blocks = [private_copy(shard.data) for shard in array.addressable_shards]
