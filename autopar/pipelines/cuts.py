@@ -15,6 +15,7 @@ from autopar.errors import PlanError
 from autopar.graph import compat
 from autopar.graph.importing import import_equation
 from autopar.graph.ir import Block, Graph, Op, Value
+from autopar.graph.origin import Origin
 from autopar.mesh.layout import replicated
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.pipelines.equations import has_mark
@@ -25,6 +26,13 @@ _PASSES = 3  # the backward pass takes about twice as long as the forward
 _COPIES_OF_A_WEIGHT = 4  # itself, its gradient and two moments
 _ALIKE = 1.25  # cuts that carry up to this many times as much count as equally narrow
 _WORTH_A_WIDER_CUT = 1.1
+_NEVER_CUT = {
+    "remat2": "one jax.checkpoint call, which is never cut; wrap each layer, or use activations='recompute'",
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "one function with a custom gradient, which is never cut"),
+    **dict.fromkeys(["scan", "while"], "a loop, which is cut only if it is a scan over stacked weights"),
+    "cond": "one cond, which is never cut",
+    "shard_map": "one shard_map, which is never cut",
+}
 
 
 class Unit(NamedTuple):
@@ -114,8 +122,19 @@ class Profile:
             )
             raise PlanError(
                 f"{wanted} need {stages * chunks - 1} cuts, but the loss function has {len(self.places)} {found}; "
-                f"use fewer stages or chunks, or {way_out}"
+                f"use fewer stages or chunks, or {way_out}{self._largest_whole()}"
             )
+
+    def _largest_whole(self) -> str:
+        """Names the call that holds most of the work, if one does, since marks inside it would not help."""
+        seconds = np.diff(self.seconds)
+        if not len(seconds) or 2 * seconds.max() <= seconds.sum():
+            return ""
+        equation = self.forward.equations[self.units[seconds.argmax()].equation]
+        if equation.name not in _NEVER_CUT or self.forward.stacks_weights(equation):
+            return ""
+        line = Origin(equation.eqn.source_info.traceback).line()
+        return f"\n  {line and f'{line}: '}most of the work is in {_NEVER_CUT[equation.name]}"
 
     def balanced(self, in_flight: Sequence[float], budgets: Sequence[float], bandwidth: float) -> list[int] | None:
         """The bounds of a section per budget of `held_bytes`, from 0 to the end; None if the budgets allow none."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -72,6 +72,14 @@ class Stage:
     def program(self) -> StageProgram:
         return StageProgram(self.outcome.priced.program)
 
+    @cached_property
+    def inputs(self) -> dict[Hashable, Buffer]:
+        return dict(zip(self.graph.inputs, self.program.program.main.inputs, strict=True))
+
+    @cached_property
+    def outputs(self) -> dict[Hashable, Buffer]:
+        return dict(zip(self.graph.outputs, self.program.program.main.outputs, strict=True))
+
     @property
     def peak_bytes(self) -> int:
         return self.outcome.priced.cost.peak_bytes
@@ -89,7 +97,7 @@ class Design:
         self.job, self.settings, self.mesh, self.microbatches = job, settings, mesh, microbatches
         self.meshes = mesh.split(settings.axis)
         count = len(self.meshes)
-        self.schedule = make_schedule(settings.schedule, count, microbatches, settings.chunks if count > 1 else 1)
+        self.schedule = make_schedule(settings.schedule, count, microbatches, settings.chunks)
         self.links = Links(settings.hardware, self.meshes)
         self._pins = job.pins(self.meshes[0], settings.axis, job.batch_size // microbatches)
         self.forward = ForwardPass(job.loss_fn, job.signature, microbatches, job.has_aux, self.meshes[0])
@@ -235,10 +243,7 @@ class Design:
 
     def starting_stages(self) -> Sequence[Stage]:
         """The programs that make the optimizer's first state."""
-        pins = [
-            {key: buffer.layout.dims for key, buffer in zip(s.graph.inputs, s.program.program.main.inputs, strict=True)}
-            for s in self.stages
-        ]
+        pins = [{key: buffer.layout.dims for key, buffer in stage.inputs.items()} for stage in self.stages]
         pairs = zip(self.graphs.start(pins), self.meshes, strict=True)
         return [Stage(own, complete_graph(own.graph, mesh, self.settings.hardware)) for own, mesh in pairs]
 

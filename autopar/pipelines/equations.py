@@ -19,6 +19,10 @@ from autopar.pipelines.marks import is_mark
 
 Span = tuple[int, int]  # of rows, along the leading dimension
 
+RESULT_SHAPES = ("shape", "new_sizes")  # the parameters that spell out the shape of a result
+ELEMENTWISE = {"convert_element_type", "copy", "name", "stop_gradient"}
+ELEMENTWISE |= {"abs", "add", "div", "exp", "integer_pow", "logistic", "mul", "neg", "square", "sub", "tanh"}
+
 
 @dataclass(frozen=True, eq=False)
 class Equation:
@@ -108,6 +112,28 @@ def rows_like(stack: Value, span: Span) -> Value:
 
 def take_rows(stack: Value, span: Span) -> Equation:
     return Equation(lambda x: [lax.slice_in_dim(x, *span)], [stack], [rows_like(stack, span)], rows=span)
+
+
+def rows_needed(equation: Equation, span: Span) -> list[Span | None] | None:
+    """For these rows of the result, the rows of each input, or None for all of it. None if that cannot be told."""
+    name, count = equation.name, equation.outputs[0].shape[:1]
+    if name in ELEMENTWISE:
+        return [span if value.shape[:1] == count else None for value in equation.inputs]
+    if name not in ("broadcast_in_dim", "reshape", "transpose") or not equation.inputs[0].shape:
+        return None
+    params, before = equation.eqn.params, equation.inputs[0].shape[0]
+    if name != "reshape":
+        leading = params["permutation" if name == "transpose" else "broadcast_dimensions"][0]
+        return [span] if leading == 0 and before == count[0] else None
+    if params["dimensions"] is not None or not before or any(row * before % count[0] for row in span):
+        return None
+    return [(span[0] * before // count[0], span[1] * before // count[0])]
+
+
+def on_fewer_rows(equation: Equation, inputs: Sequence[Value], result: Value) -> Equation:
+    """`inputs` have the rows that `rows_needed` asks for."""
+    changed = {name: result.shape for name in RESULT_SHAPES if name in equation.eqn.params}
+    return replace(equation, apply=partial(rebind, equation.eqn, changed), inputs=inputs, outputs=[result])
 
 
 def is_checkpointed(scan: Equation) -> bool:

@@ -20,7 +20,7 @@ from autopar.pipelines.schedules import BACKWARD, FORWARD
 from autopar.pipelines.transport import Transport
 from autopar.program.steps import Buffer
 from autopar.report.timeline import Slot
-from autopar.runtime.placement import place
+from autopar.runtime.placement import place, private_copy
 
 # A runtime may allocate a program's results when it is dispatched, so the host must not get far ahead of a stage.
 _MOST_AHEAD = 2
@@ -77,9 +77,8 @@ class Executor:
 
     def index(self, stage: int, microbatch: int) -> jax.Array:
         if (stage, microbatch) not in self._indices:
-            self._indices[stage, microbatch] = place(
-                [np.int32(microbatch)], [self.transport.sharding(stage, replicated(0))]
-            )[0]
+            sharding = self.transport.sharding(stage, replicated(0))
+            (self._indices[stage, microbatch],) = place([np.int32(microbatch)], [sharding])
         return self._indices[stage, microbatch]
 
     def __call__(self, inputs: Sequence[Mapping[Hashable, Any]]) -> list[dict[Hashable, Any]]:
@@ -88,23 +87,24 @@ class Executor:
         run.rounds(BEFORE)
         run.microbatches()
         run.rounds(AFTER)
-        return [
-            {
-                key: held.get(buffer)
-                for key, buffer in zip(stage.graph.outputs, stage.program.program.main.outputs, strict=True)
-            }
-            for stage, held in zip(self.stages, run.held, strict=True)
-        ]
+        return [_results(stage, held) for stage, held in zip(self.stages, run.held, strict=True)]
+
+
+def _results(stage: Stage, held: _Arrays) -> dict[Hashable, Any]:
+    """Each in memory of its own, though two be one value, since the next step may donate either."""
+    results, seen = {}, set()
+    for key, buffer in stage.outputs.items():
+        array = held.get(buffer)
+        results[key] = private_copy(array) if buffer in seen and array is not None else array
+        seen.add(buffer)
+    return results
 
 
 class _Run:
     def __init__(self, executor: Executor, inputs: Sequence[Mapping[Hashable, Any]]) -> None:
         self.executor, self.programs, self.transport = executor, executor.programs, executor.transport
         self.held: list[_Arrays] = [
-            {
-                buffer: given[key]
-                for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
-            }
+            {buffer: given[key] for key, buffer in stage.inputs.items()}
             for stage, given in zip(executor.stages, inputs, strict=True)
         ]
         self.passing: dict[tuple[int, int | None], _Arrays] = defaultdict(dict)  # per stage and microbatch
@@ -125,10 +125,8 @@ class _Run:
         for loop, held in loops:
             held.update(zip(loop.bodies[0].inputs, [held.get(buffer) for buffer in loop.inputs], strict=True))
         for slot, is_end in self.executor.events:
-            name, offloads = (
-                PartName(slot.phase, slot.chunk),
-                self.executor.offload and slot not in self.executor.turns_at_once,
-            )
+            name = PartName(slot.phase, slot.chunk)
+            offloads = self.executor.offload and slot not in self.executor.turns_at_once
             if offloads and not is_end and slot.phase == BACKWARD:
                 self._move_saved(slot, to_host=False)
             if is_end:
@@ -139,10 +137,9 @@ class _Run:
                 self._move_saved(slot, to_host=True)
         for program, (loop, held) in zip(self.programs, loops, strict=False):
             held.update(zip(loop.outputs, [held[buffer] for buffer in program.carried.values()], strict=True))
-            later = {
-                *program.program.main.outputs,
-                *(b for part in program.rounds(AFTER) for b in (*part.routine.inputs, *part.sends.values())),
-            }
+            later = set(program.program.main.outputs)
+            for part in program.rounds(AFTER):
+                later.update(part.routine.inputs, part.sends.values())
             for buffer in held.keys() - later:
                 del held[buffer]
 

@@ -18,8 +18,10 @@ from autopar.graph.ir import Value, describe_array
 from autopar.graph.origin import Origin
 from autopar.graph.signature import Signature
 from autopar.graph.tracing import Boundary, Trace
+from autopar.keys import is_key
 from autopar.mesh.process_mesh import ProcessMesh, abstract_mesh
 from autopar.pipelines.equations import Equation, flatten, has_mark, is_checkpointed, nested
+from autopar.pipelines.flow import used_as_keys
 
 _COSTLY = {"dot_general", "conv_general_dilated", "ragged_dot_general", "scan", "while"}
 
@@ -37,6 +39,7 @@ class Leaf:
     path: str
     kind: Kind
     value: Value  # as one microbatch sees it
+    key_dtype: Any = None  # of old-style keys, which are plain arrays and known only by their use
 
 
 def batch_size(signature: Signature) -> int:
@@ -67,15 +70,15 @@ class ForwardPass:
         inputs = [value_of(aval) for aval in avals[len(closed) :]]
         flat: list[Equation] = []
         self.outputs = flatten(trace.jaxpr, closed + inputs, flat)
+        keys = used_as_keys(trace.jaxpr)
         self.leaves = [
-            Leaf(path, _kind(number, value, flat), value)
-            for (number, path, _), value in zip(signature.leaves, inputs, strict=True)
+            _leaf(number, path, value, keys.get(i))
+            for i, ((number, path, _), value) in enumerate(zip(signature.leaves, inputs, strict=True), len(closed))
         ]
         unnamed = (value for value in closed if value.constant is None)
         self.leaves += [Leaf(f"<constant {i}>", Kind.CONSTANT, value) for i, value in enumerate(unnamed)]
         self.parameters = [leaf for leaf in self.leaves if leaf.kind is Kind.PARAMETER]
         self.local: dict[Value, Equation] = {}
-        self.trained = {leaf.value for leaf in self.parameters}  # all that depends on a parameter
         # For a parameter or a local value, the parameters behind it.
         self.weights_behind = {leaf.value: frozenset([leaf.value]) for leaf in self.parameters}
         self.equations = self._in_order(flat)
@@ -92,14 +95,15 @@ class ForwardPass:
 
     def _in_order(self, flat: Sequence[Equation]) -> list[Equation]:
         varying = {leaf.value for leaf in self.leaves if leaf.kind in (Kind.SPLIT, Kind.KEY)}
+        trained = {leaf.value for leaf in self.parameters}
         placed: list[Equation] = []
         made: dict[Value, int] = {}
         first_use: dict[Value, int] = {}
         for equation in flat:
-            is_trained, varies = (not group.isdisjoint(equation.inputs) for group in (self.trained, varying))
-            self.trained.update(equation.outputs if is_trained else ())
+            is_trained, varies = (not group.isdisjoint(equation.inputs) for group in (trained, varying))
+            trained.update(equation.outputs if is_trained else ())
             varying.update(equation.outputs if varies else ())
-            weights = frozenset[Value]().union(*(self.weights_behind.get(value, ()) for value in equation.inputs))
+            weights = self._weights_read(equation)
             if made.keys().isdisjoint(equation.inputs) and _is_cheap(equation, is_trained, varies):
                 self.local.update(dict.fromkeys(equation.outputs, equation))
                 self.weights_behind.update(dict.fromkeys(equation.outputs, weights))
@@ -114,12 +118,13 @@ class ForwardPass:
             if equation.eqn.effects or not varying.isdisjoint(equation.inputs) or has_mark(equation.eqn):
                 places.append(position)
                 continue
-            weights = frozenset[Value]().union(*(self.weights_behind.get(value, ()) for value in equation.inputs))
             after = [places[made[value]] for value in equation.inputs if value in made]
-            places.append(
-                min(position, max([*after, *(first_use.get(w, position) for w in weights)], default=position))
-            )
+            after += [first_use.get(weight, position) for weight in self._weights_read(equation)]
+            places.append(min(position, max(after, default=position)))
         return [placed[i] for i in sorted(range(len(placed)), key=lambda i: (places[i], i))]
+
+    def _weights_read(self, equation: Equation) -> frozenset[Value]:
+        return frozenset[Value]().union(*(self.weights_behind.get(value, ()) for value in equation.inputs))
 
     @property
     def has_plain_scans(self) -> bool:
@@ -146,22 +151,12 @@ def _is_cheap(equation: Equation, is_trained: bool, varies: bool) -> bool:
     return not is_trained or after >= before or equation.name in ("slice", "dynamic_slice", "split")
 
 
-def _kind(argument: int, value: Value, equations: Sequence[Equation]) -> Kind:
+def _leaf(argument: int, path: str, value: Value, key_dtype: Any) -> Leaf:
     if argument == 0:
-        return Kind.PARAMETER
+        return Leaf(path, Kind.PARAMETER, value)
     if argument == 1 and value.shape:
-        return Kind.SPLIT
-    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key) or (
-        value.dtype == "uint32" and len(value.shape) == 1 and _becomes_key(value, equations)
-    )
-    return Kind.KEY if is_key else Kind.SHARED
-
-
-def _becomes_key(value: Value, equations: Sequence[Equation]) -> bool:
-    """An old-style key is a plain array, known only by its use."""
-    readers = [equation.eqn for equation in equations if value in equation.inputs]
-    wraps = (inner for eqn in readers for inner in nested(eqn) if inner.primitive.name == "random_wrap")
-    return any(wrap.invars[0].aval.shape == value.shape for wrap in wraps)
+        return Leaf(path, Kind.SPLIT, value)
+    return Leaf(path, Kind.KEY if key_dtype is not None or is_key(value.dtype) else Kind.SHARED, value, key_dtype)
 
 
 def _trace(loss_fn: Callable[..., Any], signature: Signature, microbatches: int, mesh: ProcessMesh) -> Trace:

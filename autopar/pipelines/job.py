@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -81,11 +82,18 @@ class Job:
         """From the parameters, the optimizer's state, the gradients and the loss, to the first two."""
 
         def step(params: Any, opt_state: Any, grads: Any, loss: Any) -> tuple[Any, Any]:
-            updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
+            try:
+                updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
+            except (TypeError, ValueError) as error:
+                raise PlanError(
+                    "the optimizer fails on update(grads, state, params, value=loss), where grads is a tree like "
+                    f"params; a pipeline can give it nothing else, such as a line search's value_fn: {error}"
+                ) from error
             return optax.apply_updates(params, updates), opt_state
 
         if loss.dtype not in self._updates:
-            trace = Trace(step, (self.params, self.opt_state, self.params, loss), Boundary(), None)
+            grads = jax.tree.map(lambda leaf: leaf, self.params)  # new nodes, or NNX variables would seem shared
+            trace = Trace(step, (self.params, self.opt_state, grads, loss), Boundary(), None)
             if problems := tree_differences(self.opt_state, trace.result[1], "opt_state"):
                 raise PlanError(listing("the optimizer's update must return a state like that of its init", problems))
             self._updates[loss.dtype] = trace
@@ -93,7 +101,11 @@ class Job:
 
     def start(self, mesh: ProcessMesh) -> Block:
         """From the parameters to the optimizer's first state."""
-        return _closed(Trace(self.optimizer.init, (self.params,), Boundary(), None), mesh)
+        return _closed(self._start, mesh)
+
+    @cached_property
+    def _start(self) -> Trace:
+        return Trace(self.optimizer.init, (self.params,), Boundary(), None)
 
 
 def _check_arguments(loss_fn: Callable[..., Any], args: Sequence[Any]) -> None:

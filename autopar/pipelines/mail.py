@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from autopar.keys import is_key
 from autopar.pipelines.channels import Channel
 from autopar.pipelines.parts import Part
 
@@ -39,12 +40,12 @@ def shared(channels: Any) -> list[Channel]:
 
 def _to_bytes(array: Any) -> jax.Array:
     array = jnp.asarray(array)
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         return _to_bytes(jax.random.key_data(array))
     return array.ravel().view(jnp.uint8)
 
 
 def _from_bytes(data: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(dtype):
         return jax.random.wrap_key_data(data.view(jnp.uint32).reshape(*shape, -1), dtype=dtype)
     return lax.reshape(data.view(dtype), shape)

@@ -43,7 +43,6 @@ class StageProgram:
         self._add(inside, body.outputs)
 
     def rounds(self, phase: str) -> list[Part]:
-        assert phase in (BEFORE, AFTER)
         return [part for name, part in self.parts.items() if name.phase == phase]
 
     def _add(self, parts: Sequence[Part], results: Sequence[Buffer], read_later: Sequence[Buffer] = ()) -> None:
@@ -53,16 +52,11 @@ class StageProgram:
             steps, sent = part.routine.steps, list(part.sends.values())
             made = dict.fromkeys(buffer for step in steps for buffer in step.outputs)
             read = [buffer for step in steps for buffer in step.inputs]
-            # These come to be only inside a program, though no step makes them.
-            passing = [
-                buffer for channel, buffer in part.receives.items() if channel.target is None and buffer in wanted
-            ]
-            passing += [
-                buffer for channel, buffer in part.sends.items() if buffer in self.sliced or channel.target is None
-            ]
-            passing += [
-                b for b in (*sent, *(results if part is parts[-1] else ())) if _is_constant(b) and b not in made
-            ]
+            # No step makes these, yet they exist only inside the program: unpacked, packed or sliced, and constants.
+            passing = [b for channel, b in part.receives.items() if channel.target is None and b in wanted]
+            passing += [b for channel, b in part.sends.items() if channel.target is None or b in self.sliced]
+            leaving = [*sent, *results] if part is parts[-1] else sent
+            passing += [b for b in leaving if _is_constant(b) and b not in made]
             given = [buffer for buffer in made if buffer in wanted or buffer in sent]
             part.routine.outputs.extend(dict.fromkeys(given + passing))
             part.routine.inputs.extend(
@@ -92,9 +86,8 @@ def _divided(steps: Sequence[Step]) -> list[Part]:
             parts.append(Part(op.params["part"], Routine([], early, [])))
             early = []
         elif op and op.kind is OpKind.TRANSFER:
-            (parts[-1].sends if step.inputs else parts[-1].receives)[op.params["channel"]] = (
-                step.inputs + step.outputs
-            )[0]
+            ends = parts[-1].sends if step.inputs else parts[-1].receives
+            (ends[op.params["channel"]],) = step.inputs + step.outputs
         elif not parts:
             early.append(step)
         else:

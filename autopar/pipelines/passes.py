@@ -33,8 +33,8 @@ def trace_passes(
     count = len(section.pieces)
     sources = [i for i, piece in enumerate(section.pieces) if piece.leaf.kind is Kind.PARAMETER]
     sources += [i for i, value in enumerate(section.incoming, count) if value in differentiated]
-    results = [i for i, value in enumerate(section.outgoing) if value in differentiated]
-    results = results[:1] if section.is_last and results[:1] == [0] else [] if section.is_last else results
+    candidates = section.outgoing[:1] if section.is_last else section.outgoing  # the loss, but no auxiliary output
+    results = [i for i, value in enumerate(candidates) if value in differentiated]
     structure: list[Any] = []
 
     def forward(*arrays: Any) -> tuple[list[Any], list[Any]]:
@@ -59,8 +59,8 @@ def trace_passes(
     second = _imported(second_jaxpr, [*residuals, *cotangents.values()], mesh)
     ops = in_phase(first.ops, Phase.FORWARD) + in_phase(second.ops, Phase.BACKWARD)
     ops = hoist_casts(sink_broadcasts(Block([], ops, outputs + second.outputs))).ops
-    by_phase = ([op for op in ops if op.phase is phase] for phase in (Phase.FORWARD, Phase.BACKWARD))
-    return Passes(next(by_phase), next(by_phase), outputs, cotangents, dict(zip(sources, second.outputs, strict=True)))
+    ahead, back = ([op for op in ops if op.phase is phase] for phase in (Phase.FORWARD, Phase.BACKWARD))
+    return Passes(ahead, back, outputs, cotangents, dict(zip(sources, second.outputs, strict=True)))
 
 
 def _imported(jaxpr: Any, inputs: Sequence[Value], mesh: ProcessMesh) -> Block:

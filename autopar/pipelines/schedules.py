@@ -95,6 +95,7 @@ def make_schedule(schedule: Any, stages: int, microbatches: int, chunks: int) ->
     """`schedule` is a name, or a list per stage of (phase, microbatch) or (phase, microbatch, chunk)."""
     if not isinstance(schedule, str):
         return Schedule("custom", written_rows(schedule, stages), microbatches, chunks)
+    chunks = chunks if stages > 1 else 1  # a lone stage has no bubble to shrink
     name = checked_name(schedule, chunks)
     if chunks > 1 and microbatches % stages:
         raise PlanError(

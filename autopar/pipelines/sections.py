@@ -8,18 +8,24 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 
+from autopar.errors import PlanError
 from autopar.graph import compat
 from autopar.graph.ir import Value
 from autopar.pipelines.cuts import Profile
-from autopar.pipelines.equations import Equation, Span, rows_like, scan_part, take_rows
+from autopar.pipelines.equations import (
+    ELEMENTWISE,
+    Equation,
+    Span,
+    on_fewer_rows,
+    rows_like,
+    rows_needed,
+    scan_part,
+    take_rows,
+)
+from autopar.pipelines.flow import differentiable_paths
 from autopar.pipelines.forward import ForwardPass, Kind, Leaf
-
-# Taking rows of their result is the same as taking rows of their operands.
-_ROW_WISE = {"convert_element_type", "copy", "name", "stop_gradient"}
-_ROW_WISE |= {"abs", "add", "div", "exp", "integer_pow", "mul", "neg", "square", "sub"}
 
 
 class Piece(NamedTuple):
@@ -84,7 +90,6 @@ class Sections:
         self.forward: ForwardPass = profile.forward
         self.sections = [Section(is_last=stop == bounds[-1]) for stop in bounds[1:]]
         self.makers: dict[Value, int] = {}
-        self._trained = set(self.forward.trained)
         self._local = dict(self.forward.local)
         self._leaves = {leaf.value: leaf for leaf in self.forward.leaves}
         self._placed: list[list[Equation]] = [[] for _ in self.sections]
@@ -105,20 +110,21 @@ class Sections:
 
     def _between_weights_and_loss(self) -> set[Value]:
         """Only these get a cotangent. A zero in place of none would turn an infinite derivative into NaN."""
-        behind = {self.forward.outputs[0]}
-        for equation in reversed([equation for placed in self._placed for equation in placed]):
-            if equation.name != "stop_gradient" and not behind.isdisjoint(equation.outputs):
-                behind.update(equation.inputs)
-        return {value for value in behind & self._trained if jnp.issubdtype(value.dtype, jnp.inexact)}
+        # A local equation may be in several sections, so only its first place is in order.
+        equations = dict.fromkeys(equation for section in self.sections for equation in section.equations)
+        paths = [path for equation in equations for path in differentiable_paths(equation)]
+        ahead, behind = {leaf.value for leaf in self.forward.parameters}, {self.forward.outputs[0]}
+        for source, result in paths:
+            if source in ahead:
+                ahead.add(result)
+        for source, result in reversed(paths):
+            if result in behind:
+                behind.add(source)
+        return ahead & behind
 
     def _place(self, equation: Equation, number: int) -> None:
         self._placed[number].append(equation)
         self.makers.update(dict.fromkeys(equation.outputs, number))
-        self._note(equation)
-
-    def _note(self, equation: Equation) -> None:
-        if not self._trained.isdisjoint(equation.inputs):
-            self._trained.update(equation.outputs)
 
     def _add_scan(self, scan: Equation, shares: Sequence[tuple[int, int]], recompute: bool) -> None:
         consts, carried = compat.scan_counts(scan.eqn.params)
@@ -135,7 +141,8 @@ class Sections:
         for stack in scan.inputs[consts + carried :]:
             self._shares.update(dict.fromkeys(self.forward.weights_behind.get(stack, ()), spans))
         last = shares[-1][0]
-        self._place(Equation(lambda *values: values, carry, scan.outputs[:carried]), last)
+        for value, result in zip(carry, scan.outputs, strict=False):
+            self._place(_renaming(value, result), last)
         for whole, *parts in zip(scan.outputs[carried:], *(stacked[::-1] if reverse else stacked), strict=True):
             self._place(Equation(lambda *values: [lax.concatenate(values, 0)], parts, [whole]), last)
 
@@ -144,7 +151,7 @@ class Sections:
         if equation.name != "reduce_sum" or 0 not in equation.eqn.params["axes"]:
             return None
         value = equation.inputs[0]
-        while value in self._local and self._local[value].name in _ROW_WISE:
+        while value in self._local and self._local[value].name in ELEMENTWISE:
             value = max(self._local[value].inputs, key=lambda operand: operand.nbytes)
         shares = self._shares.get(value, [])
         return shares if sum(stop - start for _, (start, stop) in shares) == equation.inputs[0].shape[0] else None
@@ -156,23 +163,25 @@ class Sections:
         self._place(Equation(lambda *values: [sum(values[1:], values[0])], terms, equation.outputs), last)
 
     def _rows(self, stack: Value, span: Span) -> Value:
-        """Looks through a cast or a scaling of stacked weights, so that a section needs only its own rows of them."""
+        """Looks through a cast, scaling or reshape of stacked weights, so that a section needs only its own rows."""
         if span == (0, stack.shape[0]):
             return stack
         source = self._local.get(stack)
         if source and source.rows:
             return self._rows(source.inputs[0], (source.rows[0] + span[0], source.rows[0] + span[1]))
-        if source and source.name in _ROW_WISE:
-            inputs = [self._rows(v, span) if v.shape[:1] == stack.shape[:1] else v for v in source.inputs]
-            equation = replace(source, inputs=inputs, outputs=[rows_like(stack, span)])
+        if source and (spans := self._rows_before(stack, span)) is not None:
+            inputs = [self._rows(v, own) if own else v for v, own in zip(source.inputs, spans, strict=True)]
+            equation = on_fewer_rows(source, inputs, rows_like(stack, span))
         else:
             equation = take_rows(stack, span)
         if stack in self.makers:
             self._place(equation, self.makers[stack])
         else:
             self._local[equation.outputs[0]] = equation
-            self._note(equation)
         return equation.outputs[0]
+
+    def _rows_before(self, stack: Value, span: Span) -> list[Span | None] | None:
+        return rows_needed(self._local[stack], span) if stack in self._local else None
 
     def _gather(self, number: int) -> dict[Leaf, list[Span | None]]:
         """Completes a section with the local equations that it needs. Returns the rows that it reads of each leaf."""
@@ -183,10 +192,8 @@ class Sections:
             if equation.rows and equation.inputs[0] in self._leaves:
                 reads[self._leaves[equation.inputs[0]]].append(equation.rows)
             else:
-                if equation.rows and getattr(self._local.get(equation.inputs[0]), "name", "") in _ROW_WISE:
-                    equation = Equation(
-                        lambda x: [x], [self._rows(equation.inputs[0], equation.rows)], equation.outputs
-                    )
+                if equation.rows and self._rows_before(equation.inputs[0], equation.rows) is not None:
+                    equation = _renaming(self._rows(equation.inputs[0], equation.rows), equation.outputs[0])
                 for value in equation.inputs:
                     fetch(value)
             section.equations.append(equation)
@@ -200,6 +207,11 @@ class Sections:
                 reads[self._leaves[value]].append(None)
             elif value in self._local:
                 add(self._local[value])
+            elif value.dtype is None:
+                raise PlanError(
+                    "a mutable array reference would cross from one stage to another; use a plain array, or put "
+                    "autopar.stage_boundary where no reference is in use"
+                )
             else:
                 section.incoming.append(value)
                 if value not in (sent := self.sections[self.makers[value]].outgoing):
@@ -225,6 +237,10 @@ class Sections:
                 for number in dict.fromkeys(number for number, used in uses if _overlap(used, span)):
                     self.sections[number].pieces.append(piece)
         return owners
+
+
+def _renaming(value: Value, result: Value) -> Equation:
+    return Equation(lambda x: [x], [value], [result])
 
 
 def _overlap(first: Span | None, second: Span | None) -> bool:

@@ -22,12 +22,12 @@ from autopar.graph.rules.base import Dims, Work
 from autopar.mesh.layout import Shape
 from autopar.pipelines.channels import Channel, Links
 from autopar.pipelines.editing import Writer, copy_ops, in_phase
+from autopar.pipelines.equations import RESULT_SHAPES
 from autopar.units import in_bytes
 
 _MOST_SHARED_BYTES = 1 << 20
 _MOST_UNROLLED_TRIPS = 32
 _COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-_RESULT_SHAPES = ("shape", "new_sizes")  # the parameters that spell out the shape of a result
 
 
 class Place(NamedTuple):
@@ -192,11 +192,10 @@ class Spreader:
             else self.conform(spread, lead._replace(dim=dim), op).values
             for spread, dim in zip(inputs, operand_dims, strict=True)
         ]
-        rows = []
-        for place, values in zip(lead.places, zip(*columns, strict=True), strict=True):
-            rows.append(
-                self.write(_rebound, values, op, _cut_shape(op.outputs[0].shape, result_dims[0], place), like=op)
-            )
+        rows = [
+            self.write(_rebound, values, op, _cut_shape(op.outputs[0].shape, result_dims[0], place), like=op)
+            for place, values in zip(lead.places, zip(*columns, strict=True), strict=True)
+        ]
         results = []
         for whole, dim, values in zip(op.outputs, result_dims, zip(*rows, strict=True), strict=True):
             if dim is not None:
@@ -229,14 +228,8 @@ def _is_elementwise(op: Op) -> bool:
         return False
     dims = op.rule.results[0]
     is_split = all(factors or size == 1 for factors, size in zip(dims, op.outputs[0].shape, strict=True))
-    return (
-        is_split
-        and all(
-            not v.shape or (v.shape, own) == (op.outputs[0].shape, dims)
-            for v, own in zip(op.inputs, op.rule.operands, strict=True)
-        )
-        and any(v.shape for v in op.inputs)
-    )
+    arrays = [(v.shape, own) for v, own in zip(op.inputs, op.rule.operands, strict=True) if v.shape]
+    return is_split and set(arrays) == {(op.outputs[0].shape, dims)}
 
 
 def _dim_of(factor: int, dims: Dims) -> int | None:
@@ -249,7 +242,7 @@ def _cut_shape(shape: Shape, dim: int | None, place: Place) -> Shape:
 
 def _rebound(op: Op, shape: Shape, *operands: Any) -> Any:
     """`op` on fewer rows, with a first result of `shape`."""
-    params = {name: shape if name in _RESULT_SHAPES else param for name, param in op.params.items()}
+    params = {name: shape if name in RESULT_SHAPES else param for name, param in op.params.items()}
     if op.name == "slice":
         pairs = zip(params["limit_indices"], operands[0].shape, strict=True)
         params["limit_indices"] = tuple(min(pair) for pair in pairs)

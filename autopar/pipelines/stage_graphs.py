@@ -11,11 +11,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
+from autopar.errors import SpecError
 from autopar.graph.ir import Argument, Block, Graph, Op, Phase, Result, Role, Value
 from autopar.graph.paths import leaves_with_paths
+from autopar.mesh.layout import ways
 from autopar.mesh.pins import Pin
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.pipelines.channels import BEFORE, Channel, Links, PartName, start_part
@@ -86,9 +87,7 @@ class StageGraphs:
         output = self.sections.forward.outputs[0]
         update = self.job.update(shape_of(output), self.meshes[0])
         params = [self._spread(pieces, [self._weights[piece] for piece in pieces]) for pieces in self._pieces]
-        start = EVERYWHERE if self.stages > 1 else (Place(0),)
-        values = [Value(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(self.job.opt_state)]
-        self.state = params + [Spread(value, (value,), start) for value in values]
+        self.state = params + [self._first_home(made) for made in self._started(params)[1]]
         for passes_left in reversed(range(_SETTLING_PASSES)):
             spreader = Spreader(self.writer, self.links)
             grads = [
@@ -110,6 +109,17 @@ class StageGraphs:
         self._new = [spreader.conform(after, before) for before, after in zip(self.state, new, strict=True)]
         self._loss = loss.values[0]
         self._rounds = Rounds(spreader, [*self._new, loss], self.stages)
+
+    def _started(self, params: Sequence[Spread]) -> tuple[Spreader, list[Spread]]:
+        spreader = Spreader(self.writer, self.links)
+        return spreader, spreader.run(self.job.start(self.meshes[0]), params)
+
+    def _first_home(self, made: Spread) -> Spread:
+        """A copy of a weight, such as its first value, stays with the weight, though no update may touch it."""
+        whole = Value(made.whole.shape, made.whole.dtype)
+        if made.places != EVERYWHERE and whole.shape:
+            return made.fresh()._replace(whole=whole)
+        return Spread(whole, (whole,), EVERYWHERE if self.stages > 1 else (Place(0),))
 
     def _gradient(self, piece: Piece, spreader: Spreader) -> Value:
         terms: dict[int, list[Value]] = defaultdict(list)
@@ -143,7 +153,18 @@ class StageGraphs:
         spread, parameters = self.state[held.leaf], self.sections.forward.parameters
         if spread.places == EVERYWHERE:
             return ((),) * len(spread.whole.shape)  # the stages' copies together make one array
-        return self.pins.get(parameters[held.leaf].path) if held.leaf < len(parameters) else None
+        if held.leaf >= len(parameters):
+            return None
+        return self._checked_pin(self._pieces[held.leaf][held.place])
+
+    def _checked_pin(self, piece: Piece) -> Pin | None:
+        pin = self.pins.get(piece.leaf.path)
+        if pin and pin[0] and piece.span and (piece.span[1] - piece.span[0]) % ways(pin[0], self.meshes[0].shape):
+            raise SpecError(
+                f"{piece.path} is one stage's share of a stack of layers, which its spec cannot split evenly; "
+                "leave the first dimension out of the spec"
+            )
+        return pin
 
     def step(self, stage: int, in_flight: float, donate: bool) -> StageGraph:
         old, new = self.held(stage, self.state), self.held(stage, self._new)
@@ -173,8 +194,8 @@ class StageGraphs:
 
     def start(self, pins: Sequence[Mapping[Hashable, Pin]]) -> list[StageGraph]:
         """The graphs that make the optimizer's first state, given the layout of each `Held` on each stage."""
-        spreader, count = Spreader(self.writer, self.links), len(self._pieces)
-        made = spreader.run(self.job.start(self.meshes[0]), self.state[:count])
+        count = len(self._pieces)
+        spreader, made = self._started(self.state[:count])
         state = self.state[:count] + [spreader.conform(*pair) for pair in zip(made, self.state[count:], strict=True)]
         rounds, graphs = Rounds(spreader, state, self.stages), []
         for stage, own in enumerate(pins):

@@ -42,7 +42,7 @@ class StateLayout:
         self.layouts: dict[Held, Layout] = {
             key: buffer.layout
             for stage in design.stages
-            for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
+            for key, buffer in stage.inputs.items()
             if isinstance(key, Held)
         }
         self.stage_of = {
@@ -90,7 +90,10 @@ class StateLayout:
 
     def _own(self, leaf: Any, held: Held) -> jax.Array:
         """In place, and safe to donate."""
-        if not isinstance(leaf, jax.Array) or leaf.weak_type:
+        if _is_global(leaf):
+            moved = reshard(leaf, self.shardings[held])
+            return _copied(moved) if moved is leaf else moved
+        if not isinstance(leaf, jax.Array) or jax.typeof(leaf).weak_type:
             leaf = np.array(leaf, self._values[held].dtype)
         return _copied(put(leaf, self.shardings[held]))
 
@@ -140,9 +143,7 @@ class StateLayout:
             raise PlanError(listing(f"the pipeline cannot start from this {name}", problems))
         arrays = {}
         for number, leaf in enumerate(leaves, 0 if name == "params" else self.parameter_count):
-            is_apart = is_stripes(leaf) or (
-                self.spreads[number].dim is not None and isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-            )
+            is_apart = is_stripes(leaf) or (self.spreads[number].dim is not None and _is_global(leaf))
             for held, piece in self._pieces(number, self._whole(number, leaf) if is_apart else untyped(leaf)).items():
                 arrays[held] = self._own(piece, held)
         return arrays
@@ -201,6 +202,11 @@ class StateLayout:
         return jax.jit(lax.concatenate, static_argnums=1, out_shardings=sharding)(
             reshard(list(leaf.pieces), sharding), cut
         )
+
+
+def _is_global(leaf: Any) -> bool:
+    """Even one that this process holds in full, as it may a stage: the others need it to join in moving the array."""
+    return jax.process_count() > 1 and isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
 
 
 def _copied(array: jax.Array) -> jax.Array:

@@ -25,6 +25,7 @@ from autopar.pipelines.transport import Transport, elsewhere, put, untyped
 from autopar.runtime.executable import why_no_data
 from autopar.runtime.nesting import typed_for_caller
 from autopar.runtime.processes import check_agreement
+from autopar.runtime.resharding import reshard
 
 
 class Trainer:
@@ -36,7 +37,7 @@ class Trainer:
         self._feeds = [
             (number, key, self.transport.sharding(number, buffer.layout))
             for number, stage in enumerate(design.stages)
-            for key, buffer in zip(stage.graph.inputs, stage.program.program.main.inputs, strict=True)
+            for key, buffer in stage.inputs.items()
             if isinstance(key, Piece)
         ]
 
@@ -102,7 +103,7 @@ class Trainer:
             raise PlanError(listing("the pipeline was made for other arguments", problems))
         prepare: dict[Kind, Callable[[Any, Leaf], Any]] = {
             Kind.SPLIT: lambda x, leaf: x.reshape(count, *leaf.value.shape),
-            Kind.KEY: lambda x, leaf: _folded(x, count),
+            Kind.KEY: lambda x, leaf: _folded(x, count, leaf.key_dtype),
             Kind.SHARED: lambda x, leaf: (
                 x if isinstance(x, jax.Array) and not x.weak_type else np.asarray(x, leaf.value.dtype)
             ),
@@ -133,7 +134,7 @@ class Trainer:
         """On every device, like the loss, so that each process can read them."""
         last = self.design.stages[-1]
         results = []
-        for key, buffer in zip(last.graph.outputs, last.program.program.main.outputs, strict=True):
+        for key, buffer in last.outputs.items():
             if isinstance(key, int):
                 own = self.transport.sharding(len(self.design.stages) - 1, buffer.layout)
                 array = (
@@ -141,7 +142,7 @@ class Trainer:
                     if self.transport.is_local[-1]
                     else elsewhere(buffer.value.shape, buffer.value.dtype, own)
                 )
-                results.append(put(array, self.transport.everywhere))
+                results.append(reshard(array, self.transport.everywhere))
         return results
 
 
@@ -160,11 +161,10 @@ def _rows(array: Any, piece: Piece) -> Any:
     return array if piece.span is None else array[slice(*piece.span)]
 
 
-@partial(jax.jit, static_argnums=1)
-def _folded(key: jax.Array, count: int) -> jax.Array:
-    def fold(one: jax.Array, index: jax.Array) -> jax.Array:
-        return jax.random.fold_in(one, index)
-
-    for _ in range(key.ndim if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 0):
-        fold = jax.vmap(fold, (0, None))
-    return jax.vmap(fold, (None, 0))(key, jnp.arange(count))
+@partial(jax.jit, static_argnums=(1, 2))
+def _folded(given: jax.Array, count: int, dtype: Any) -> jax.Array:
+    """A row of keys per microbatch. With a `dtype`, the keys come and go as their plain data."""
+    keys = given if dtype is None else jax.random.wrap_key_data(given, dtype=dtype)
+    fold = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (None, 0))
+    rows = fold(keys.ravel(), jnp.arange(count)).reshape(count, *keys.shape)
+    return rows if dtype is None else jax.random.key_data(rows)

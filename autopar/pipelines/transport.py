@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar.graph.ir import Value
+from autopar.keys import is_key
 from autopar.mesh.dist_spec import partition_spec
 from autopar.mesh.layout import Layout
 from autopar.mesh.process_mesh import ProcessMesh
@@ -113,19 +114,15 @@ class Transport:
         return jax.make_array_from_single_device_arrays(blocks[0].shape, self.everywhere, blocks)
 
 
-def _is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def _as_data(array: Any) -> Any:
-    if not _is_key(array.dtype):
+    if not is_key(array.dtype):
         return array
     return jax.random.key_data(array) if isinstance(array, jax.Array) else jax.eval_shape(jax.random.key_data, array)
 
 
 def _unstack(stack: jax.Array, value: Value, to: NamedSharding) -> jax.Array:
     blocks = [shard.data for shard in stack.addressable_shards if shard.device in to.device_set]
-    blocks = [jax.random.wrap_key_data(block, dtype=value.dtype) if _is_key(value.dtype) else block for block in blocks]
+    blocks = [jax.random.wrap_key_data(block, dtype=value.dtype) if is_key(value.dtype) else block for block in blocks]
     return jax.make_array_from_single_device_arrays(value.shape, to, [b if value.shape else b[0] for b in blocks])
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.pipelines.checking import BATCH, LAYERS, error, mesh_of, unrolled
+from tests.pipelines.checking import BATCH, LAYERS, draw, error, mesh_of, unrolled
 from tests.workloads import FREE_LINKS
 
 MESH = mesh_of(pp=2, dp=2)
@@ -24,6 +24,11 @@ def pinned_over_stages(params, batch):
 
 def mapped(params, batch):
     return unrolled(params, jax.shard_map(lambda x: x, mesh=MESH.to_jax(), in_specs=P("dp"), out_specs=P("dp"))(batch))
+
+
+def with_reference(params, batch):
+    shift = jax.new_ref(jnp.ones(4))
+    return error(ap.stage_boundary(batch["x"] @ params[0]) @ params[1] + shift[...], batch)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,10 @@ def mapped(params, batch):
         ({"loss_fn": mapped}, r"test_errors.py:\d+: .*shard_map"),
         ({"batch_specs": P("dp"), "microbatches": 8}, "batch/x: .*1"),
         ({"batch_specs": P("dp"), "mesh": 4}, "pass that mesh and not a count"),
+        ({"loss_fn": jax.checkpoint(unrolled)}, "most of the work is in one jax.checkpoint call"),
+        ({"loss_fn": with_reference}, "a mutable array reference would cross"),
+        ({"optimizer": optax.lbfgs()}, "a pipeline can give it nothing else.*value_fn"),
+        ({"params": draw(6, 4, 4), "param_specs": P("dp")}, r"params\[0:3\] is one stage's share of a stack"),
         ({"memory_limit": 64}, r"(?s)stage \d: no plan fits in 64 B per device"),
     ],
 )

@@ -7,7 +7,18 @@ import optax
 import pytest
 
 import autopar as ap
-from tests.pipelines.checking import BATCH, STACKED, assert_close, check, draw, mesh_of, plain_steps, scanned
+from tests.pipelines.checking import (
+    BATCH,
+    LAYERS,
+    STACKED,
+    assert_close,
+    check,
+    draw,
+    mesh_of,
+    plain_steps,
+    scanned,
+    unrolled,
+)
 from tests.workloads import FREE_LINKS
 
 OPTIMIZERS = {
@@ -24,6 +35,7 @@ SLOW = {
     "masked": optax.partition({"a": optax.sgd(0.1), "b": optax.set_to_zero()}, {"first": "b", "w": "a", "b": "b"}),
     "injected": optax.inject_hyperparams(optax.adam)(optax.cosine_decay_schedule(0.01, 5), eps=1e-3),
     "a start from the weights' norm": optax.contrib.dog(1.0, init_step=("heuristic", 0.01)),
+    "l-bfgs": optax.lbfgs(0.1, memory_size=2, linesearch=None),
     "schedule free": optax.contrib.schedule_free_sgd(0.1),
 }
 
@@ -61,10 +73,29 @@ def test_the_optimizer_is_given_the_loss():
     assert_close(pipe(pipe.init(STACKED), BATCH)[0].params, optax.apply_updates(STACKED, updates))
 
 
+def test_leaves_of_the_state_may_be_keys_or_one_value():
+    def update(grads, state, params, value):
+        return jax.tree.map(lambda g: -0.1 * g, grads), (value, value, state[2])
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda _: (*[jnp.zeros(())] * 2, jax.random.key(0)), update)
+    pipe = ap.pipeline(unrolled, optimizer, LAYERS, BATCH, mesh=mesh_of(pp=2), microbatches=1)
+    state, _ = pipe(pipe.init(LAYERS), BATCH)
+    state, second = pipe(pipe.init(state.params, opt_state=state.opt_state), BATCH)
+    _, third = pipe(state, BATCH)
+    assert [second, third] == pytest.approx(plain_steps(unrolled, optax.sgd(0.1), LAYERS, BATCH)[2][1:], rel=1e-5)
+
+
 def test_an_optimizer_that_mixes_large_leaves_is_refused():
     params = {"first": draw(512, 512), "w": draw(4, 512, 512), "b": draw(4, 512)}
     with pytest.raises(ap.PlanError, match=r"in the optimizer needs all of a f32\[.*on another stage"):
         piped(optax.flatten(optax.sgd(0.1)), params, {"x": draw(8, 512), "y": draw(8, 512)})
+
+
+def test_the_optimizers_copy_of_the_weights_stays_with_them():
+    params = {"first": draw(512, 512), "w": draw(4, 512, 512), "b": draw(4, 512)}
+    state = piped(optax.contrib.prodigy(), params, {"x": draw(8, 512), "y": draw(8, 512)}).abstract_state
+    copies, weights = (jax.tree.leaves(tree) for tree in (state.opt_state.params0, state.params))
+    assert [(x.shape, x.sharding.mesh) for x in copies] == [(x.shape, x.sharding.mesh) for x in weights]
 
 
 def test_narrow_gradients_are_summed_in_float32():

@@ -2,6 +2,7 @@
 
 import gc
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,18 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.pipelines import executor
-from tests.pipelines.checking import BATCH, LAYERS, STACKED, check, draw, error, mesh_of, scanned, unrolled
+from tests.pipelines.checking import (
+    BATCH,
+    LAYERS,
+    STACKED,
+    assert_close,
+    check,
+    draw,
+    error,
+    mesh_of,
+    scanned,
+    unrolled,
+)
 from tests.workloads import FREE_LINKS
 
 SGD = optax.sgd(0.1)
@@ -133,6 +145,31 @@ def test_each_microbatch_folds_its_number_into_a_key(make_key):
     np.testing.assert_allclose(state.params[0], params[0] - 0.1 * jax.grad(by_hand)(params)[0], atol=1e-6)
 
 
+def test_old_style_keys_are_known_by_their_use_alone():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + jax.random.normal(self.make_rng("noise")), None
+
+    def noise(linen, several, wide, sizes):
+        scanned, _ = nn.scan(Noisy, split_rngs={"noise": True}, length=2)().apply({}, 0.0, None, rngs={"noise": linen})
+        picked, scale = jax.checkpoint(lambda keys, sizes: (jax.random.normal(keys[1]), sizes[0]))(several, sizes)
+        return scanned, picked, jax.random.key_data(jax.random.wrap_key_data(wide, impl="rbg")), scale
+
+    def loss_fn(params, batch, *extra):
+        return unrolled(params, batch), noise(*extra)
+
+    key, wide, sizes = jax.random.PRNGKey(0), jax.random.key(0, impl="rbg"), np.array([3, 5], np.uint32)
+    several, fold = jax.random.split(key, 3), jax.random.fold_in
+    extra = (key, several, jax.random.key_data(wide), sizes)
+    pipe = piped(loss_fn, LAYERS, BATCH, *extra, has_aux=True, mesh=mesh_of(pp=1))
+    _, (_, found) = pipe(pipe.init(LAYERS), BATCH, *extra)
+    expected = jax.jit(noise)(
+        fold(key, 1), jax.vmap(fold, (0, None))(several, 1), jax.random.key_data(fold(wide, 1)), sizes
+    )
+    assert_close([rows[1] for rows in found], expected)
+
+
 def test_auxiliary_outputs_have_a_row_per_microbatch():
     def loss_fn(params, batch):
         hidden = batch["x"] @ params[0]
@@ -166,6 +203,13 @@ def test_a_schedule_of_ones_own_runs():
     last_first = [[("forward", 0), ("forward", 1), ("backward", 1), ("backward", 0)]] * 2
     pipe = check(unrolled, LAYERS, BATCH, optimizer=SGD, schedule=last_first, microbatches=None)
     assert [task[:2] for task in pipe.schedule[1]] == last_first[1]
+
+
+def test_a_schedule_of_ones_own_keeps_its_chunks_on_one_stage():
+    tasks = [("forward", 0, 0), ("forward", 0, 1), ("backward", 0, 1), ("backward", 0, 0)]
+    assert (
+        list(piped(unrolled, LAYERS, BATCH, mesh=mesh_of(pp=1), microbatches=1, schedule=[tasks]).schedule[0]) == tasks
+    )
 
 
 def test_prints_run_once_per_microbatch():

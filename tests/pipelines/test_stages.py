@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -146,11 +147,44 @@ def test_custom_gradients_and_stopped_ones_survive_a_cut():
 
     def loss_fn(params, batch):
         x = batch["x"] @ params[0]
-        root = jnp.sqrt(x - x)  # its derivative is infinite
+        roots = [jnp.sqrt(x - x) for _ in range(3)]  # their derivatives are infinite
+        frozen = lax.stop_gradient(x)
         x = ap.stage_boundary(reverse(x))
-        return error(x @ params[1] + lax.stop_gradient(root), batch)
+        frozen = lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] / 2), (0, frozen))[
+            1
+        ]  # has no reverse mode
+        stopped = lax.stop_gradient(roots[0]) + jax.checkpoint(lax.stop_gradient)(roots[1])
+        return error(x @ params[1] * (roots[2] < 1) + stopped + frozen, batch)
 
     check(loss_fn, LAYERS[:2], BATCH, optimizer=SGD)
+
+
+def test_a_gradient_finds_its_way_through_a_loop_a_branch_and_a_reference():
+    def loss_fn(params, batch):
+        def shift(carry, _):
+            return (carry[1], carry[2], carry[0] * 0), None
+
+        late = ap.stage_boundary(batch["x"] @ params[0])
+        (x, _, _), _ = lax.scan(shift, (batch["x"], batch["x"], late), length=2)
+        held = jax.new_ref(jnp.zeros_like(x))
+        held[...] = lax.cond(x.sum() > 1e9, lax.stop_gradient, jnp.tanh, x) @ params[1]
+        return error(held[...], batch)
+
+    check(loss_fn, LAYERS[:2], BATCH, optimizer=SGD)
+
+
+def test_a_scan_over_reshaped_weights_takes_only_its_rows():
+    def loss_fn(params, batch):
+        stacks = params["w"].swapaxes(1, 2).reshape(3, 2, 4, 4), params["b"][:, None].reshape(3, 2, 1, 4)
+        return error(lax.scan(lambda x, group: lax.scan(layer, x, group), batch["x"], stacks)[0], batch)
+
+    pipe = check(loss_fn, {"w": draw(6, 4, 4), "b": draw(6, 4)}, BATCH, optimizer=SGD)
+    assert [sorted(rows_of(leaf)) for leaf in pipe.abstract_state.params.values()] == [[2, 4]] * 2
+
+
+def test_nnx_variables_can_be_the_parameters():
+    graph, params = nnx.split(nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))))
+    check(lambda params, batch: error(nnx.merge(graph, params)(batch["x"]), batch), params, BATCH, optimizer=SGD)
 
 
 def test_frozen_weights_come_as_an_argument_or_a_closure():

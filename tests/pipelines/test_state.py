@@ -107,18 +107,11 @@ def tied(params, batch, key):
 
 
 def train_and_save(path, sizes):
-    pipe = ap.pipeline(
-        tied,
-        CLIPPED,
-        STACKED,
-        BATCH,
-        jax.random.key(0),
-        mesh=mesh_of(**sizes),
-        microbatches=2,
-        chunks=2,
-        has_aux=True,
-        hardware=FREE_LINKS,
-    )
+    def on(mesh):
+        options = {"microbatches": 2, "chunks": 2, "has_aux": True, "hardware": FREE_LINKS}
+        return ap.pipeline(tied, CLIPPED, STACKED, BATCH, jax.random.key(0), mesh=mesh, **options)
+
+    pipe = on(mesh_of(**sizes))
     state, losses = pipe.init(lambda key: STACKED, jax.random.key(0)), []
     for step in range(3):
         state, (loss, noise) = pipe(state, BATCH, jax.random.key(0))
@@ -128,6 +121,9 @@ def train_and_save(path, sizes):
             state = checkpoint.load(path, pipe.abstract_state)
         if step == 1:
             state = pipe.init(pipe.params(state), opt_state=state.opt_state)
+    # Each leaf changes process, though one may hold all of it.
+    pipe = on(ap.ProcessMesh([[3, 2], [1, 0]], list(sizes)))
+    state = pipe.init(state.params, opt_state=state.opt_state)
     return losses, noise.tolist(), int(state.opt_state[1][0].count), float(pipe.params(state)["w"].sum())
 
 

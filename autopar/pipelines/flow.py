@@ -1,0 +1,105 @@
+"""Which operands of an equation reach which of its results, through calls, loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from autopar.graph import compat
+from autopar.graph.ir import Value
+from autopar.pipelines.equations import Equation, nested
+
+_Labels = frozenset[Any]
+# From the labels of an equation's operands, those of all its results; or None, to look inside it.
+_Rule = Callable[[Any, Sequence[_Labels]], _Labels | None]
+
+_NOTHING: _Labels = frozenset()
+_TRANSPARENT = {"closed_call", "cond", "jit", "remat2", "scan", "shard_map", "while"}
+_WITHOUT_DERIVATIVE = {"ceil", "floor", "round", "sign", "stop_gradient"}
+
+
+def differentiable_paths(equation: Equation) -> list[tuple[Value, Value]]:
+    """The pairs of an input and an output that has a derivative with respect to it. If in doubt, it has."""
+    labels = [frozenset([value]) if _is_inexact(value) else _NOTHING for value in equation.inputs]
+    every = _NOTHING.union(*labels)
+    reached = _follow(_derivative_rule, equation.eqn, labels) if equation.eqn else [every] * len(equation.outputs)
+    written = [(every, value) for value in equation.inputs if value.dtype is None]  # mutable references
+    pairs = [*written, *zip(reached, equation.outputs, strict=True)]
+    return [(source, output) for sources, output in pairs if _is_inexact(output) for source in sources]
+
+
+def _derivative_rule(eqn: Any, operands: Sequence[_Labels]) -> _Labels | None:
+    if eqn.primitive.name in _WITHOUT_DERIVATIVE:
+        return _NOTHING
+    # A value may pass through a mutable reference, which only an effect shows.
+    has_effects = any(inner.effects for inner in nested(eqn))
+    if eqn.primitive.name in _TRANSPARENT and not has_effects:
+        return None
+    return _NOTHING.union(*operands) if has_effects or any(_is_inexact(v.aval) for v in eqn.outvars) else _NOTHING
+
+
+def _is_inexact(array: Any) -> bool:
+    dtype = getattr(array, "dtype", None)
+    return dtype is None or jnp.issubdtype(dtype, jnp.inexact)
+
+
+def used_as_keys(jaxpr: Any) -> dict[int, Any]:
+    """The inputs, by position, that hold the data of random keys along their last dimension; and the keys' dtypes."""
+    found: dict[int, Any] = {}
+
+    def rule(eqn: Any, operands: Sequence[_Labels]) -> _Labels | None:
+        if eqn.primitive.name == "random_wrap":
+            found.update(dict.fromkeys(operands[0], eqn.outvars[0].aval.dtype))
+        if eqn.primitive.name in (*_TRANSPARENT, "custom_jvp_call", "custom_vjp_call") and any(operands):
+            return None
+        # Whatever keeps the last dimension may be picking or copying keys.
+        widths = {_key_width(var.aval) for var in eqn.outvars}
+        pairs = zip(eqn.invars, operands, strict=True)
+        return _NOTHING.union(*(labels for var, labels in pairs if labels and _key_width(var.aval) in widths - {None}))
+
+    _through(rule, jaxpr, [frozenset([i]) if _key_width(var.aval) else _NOTHING for i, var in enumerate(jaxpr.invars)])
+    return found
+
+
+def _key_width(aval: Any) -> int | None:
+    return aval.shape[-1] if getattr(aval, "dtype", None) == "uint32" and aval.shape else None
+
+
+def _follow(rule: _Rule, eqn: Any, operands: Sequence[_Labels]) -> list[_Labels]:
+    if (labels := rule(eqn, operands)) is not None:
+        return [labels] * len(eqn.outvars)
+    name, params = eqn.primitive.name, eqn.params
+    if name == "cond":
+        branches = [_through(rule, branch, operands[1:]) for branch in params["branches"]]
+        return [_NOTHING.union(*cases) for cases in zip(*branches, strict=True)]
+    if name == "while":
+        given = operands[params["cond_nconsts"] :]
+        return _looped(rule, params["body_jaxpr"], given, params["body_nconsts"], len(eqn.outvars))
+    if name == "scan":
+        return _looped(rule, params["jaxpr"], operands, *compat.scan_counts(params))
+    return _through(rule, compat.called_jaxpr(params), operands)
+
+
+def _looped(rule: _Rule, body: Any, operands: Sequence[_Labels], consts: int, carried: int) -> list[_Labels]:
+    operands, carry = list(operands), slice(consts, consts + carried)
+    while True:
+        results = _through(rule, body, operands)
+        wider = [old | new for old, new in zip(operands[carry], results, strict=False)]
+        if wider == operands[carry]:
+            return wider + results[len(wider) :]
+        operands[carry] = wider
+
+
+def _through(rule: _Rule, jaxpr: Any, operands: Sequence[_Labels]) -> list[_Labels]:
+    jaxpr = compat.open_jaxpr(jaxpr)[0]
+    known = dict(zip(jaxpr.invars, operands, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[_Labels]:
+        return [_NOTHING if isinstance(atom, core.Literal) else known.get(atom, _NOTHING) for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, _follow(rule, eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
