@@ -26,6 +26,7 @@ _PASSES = 3  # the backward pass takes about twice as long as the forward
 _COPIES_OF_A_WEIGHT = 4  # itself, its gradient and two moments
 _ALIKE = 1.25  # cuts that carry up to this many times as much count as equally narrow
 _WORTH_A_WIDER_CUT = 1.1
+_REFERENCE_BYTES = 1 << 40  # a mutable reference cannot cross, so any other cut is better
 _NEVER_CUT = {
     "remat2": "one jax.checkpoint call, which is never cut; wrap each layer, or use activations='recompute'",
     **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "one function with a custom gradient, which is never cut"),
@@ -89,8 +90,9 @@ class Profile:
             for value in equation.outputs[:carried]:
                 read.setdefault(value, stop - 1)
         for value, start in born.items():
-            change[start + 1] += value.nbytes
-            change[read.get(value, start) + 1] -= value.nbytes
+            size = _REFERENCE_BYTES if value.dtype is None else value.nbytes
+            change[start + 1] += size
+            change[read.get(value, start) + 1] -= size
         return change.cumsum()[:-1]
 
     def _marked(self) -> list[int]:

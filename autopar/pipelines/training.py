@@ -97,7 +97,7 @@ class Trainer:
         arrays = flatten_static(tuple(data))[0]
         problems = [] if self._is_as_planned(data, arrays) else signature.differences([signature.whole_args[0], *data])
         problems = problems or [
-            f"{leaf.path} {fault}" for leaf, x in zip(leaves, arrays, strict=True) if (fault := why_no_data(x))
+            f"{leaf.path} {fault}" for leaf, x in zip(leaves, arrays, strict=True) if (fault := _why_unusable(x))
         ]
         if problems:
             raise PlanError(listing("the pipeline was made for other arguments", problems))
@@ -155,6 +155,12 @@ def for_caller(tree: Any) -> Any:
         return jax.device_put(leaf, typed_for_caller([leaf.sharding])[0])
 
     return jax.tree.map(typed, tree) if jax.sharding.get_abstract_mesh().explicit_axes else tree
+
+
+def _why_unusable(leaf: Any) -> str:
+    if isinstance(leaf, jax.Array) and not leaf.sharding.addressable_devices:
+        return "is only on other processes' devices; pass it as a NumPy array, or on the pipeline's whole mesh"
+    return why_no_data(leaf)
 
 
 def _rows(array: Any, piece: Piece) -> Any:

@@ -107,6 +107,8 @@ def tied(params, batch, key):
 
 
 def train_and_save(path, sizes):
+    jax.config.update("jax_disable_most_optimizations", True)  # no fixture reaches this process
+
     def on(mesh):
         options = {"microbatches": 2, "chunks": 2, "has_aux": True, "hardware": FREE_LINKS}
         return ap.pipeline(tied, CLIPPED, STACKED, BATCH, jax.random.key(0), mesh=mesh, **options)
@@ -121,6 +123,9 @@ def train_and_save(path, sizes):
             state = checkpoint.load(path, pipe.abstract_state)
         if step == 1:
             state = pipe.init(pipe.params(state), opt_state=state.opt_state)
+    if not pipe.stage_mesh(0).to_jax().local_devices:
+        with pytest.raises(ap.PlanError, match="batch/x is only on other processes' devices"):
+            pipe(state, BATCH | {"x": ap.reshard(BATCH["x"], state.params["first"].sharding)}, jax.random.key(0))
     # Each leaf changes process, though one may hold all of it.
     pipe = on(ap.ProcessMesh([[3, 2], [1, 0]], list(sizes)))
     state = pipe.init(state.params, opt_state=state.opt_state)
