@@ -3,7 +3,7 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PYTEST := $(BIN)/python -m pytest -q -n 2
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # libtpu gets an environment of its own, since JAX looks for a TPU wherever it is installed. It needs no network.
 TPU_VENV := $(VENV)/tpu
 OFFLINE ?= unshare --map-root-user --net

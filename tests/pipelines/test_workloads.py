@@ -15,7 +15,7 @@ TENSOR_PARALLEL = {
     "gpt2": {"(qkv|up)/w": P(None, "mp"), "(out|down)/w": P("mp")},
     "llama": {"wq|wk|wv|gate|up": P(None, None, "mp"), "wo|down": P(None, "mp")},
 }
-QUICK = [("mlp", "2x2x2", "interleaved"), ("llama", "2", "1f1b")]
+QUICK = [("mlp", "2x2x2", "interleaved")]
 
 
 @pytest.fixture(scope="module", autouse=True)
