@@ -14,7 +14,7 @@ from autopar.mesh.layout import Shape
 from autopar.mesh.process_mesh import ProcessMesh
 from autopar.pipelines.design import Design, Estimate, Settings
 from autopar.pipelines.job import Job
-from autopar.search.mesh_shapes import candidate_meshes
+from autopar.search.mesh_shapes import candidate_meshes, divisors
 
 _MICROBATCHES_PER_STAGE = 8  # to start from; the bubble is then about an eighth
 _MOST_TRIALS = 14  # per climb
@@ -55,7 +55,7 @@ class Chooser:
         ]
         alone = self._with_rows(self._meshes(devices, 1)[0], None)
         most = (len(self._design(alone).profile.places) + 1) // self.settings.chunks
-        counts = [count for count in _divisors(devices) if 1 < count <= most and self._can_run(count)]
+        counts = [count for count in divisors(devices) if 1 < count <= most and self._can_run(count)]
         # Stages that straddle the islands would send their own collectives over the slow network.
         island = math.gcd(devices, island_capacity(self.settings.hardware) or devices)
         counts = [n for n in counts if devices // n % island == 0 or island % (devices // n) == 0] or counts
@@ -102,7 +102,7 @@ class Chooser:
         if self._fixed:
             return [self._fixed]
         size, stages = self.job.batch_size, self._stages(mesh)
-        counts = [count for count in _divisors(size) if self.settings.chunks == 1 or count % stages == 0]
+        counts = [count for count in divisors(size) if self.settings.chunks == 1 or count % stages == 0]
         if not counts:
             raise PlanError(
                 f"the interleaved schedule is impossible, as it needs a multiple of {stages} microbatches and none "
@@ -181,11 +181,6 @@ class Chooser:
             else:
                 return self._designs[choice], [self._estimates[other] for other in ranked if other != choice]
         raise errors[0]
-
-
-def _divisors(count: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(count) + 1) if count % n == 0]
-    return sorted({*small, *(count // n for n in small)})
 
 
 def _beyond(counts: Sequence[int], current: int, way: int, stride: float) -> int | None:

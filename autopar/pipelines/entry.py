@@ -24,6 +24,7 @@ from autopar.pipelines.training import Trainer, for_caller
 from autopar.planning.entry import foreign_devices, limit_in_bytes, warn_of_unknown_primitives
 from autopar.report import text
 from autopar.report.timeline import Slot
+from autopar.search.mesh_shapes import divisors
 
 
 def pipeline(
@@ -86,8 +87,7 @@ def pipeline(
         chunks = max(chunks, 1 + max(task.chunk for task in tasks))
     job = Job(loss_fn, optimizer, (params, batch, *extra), has_aux, (param_specs, batch_specs))
     if microbatches and job.batch_size % microbatches:
-        fitting = [count for count in range(1, job.batch_size + 1) if job.batch_size % count == 0]
-        nearest = sorted(sorted(fitting, key=lambda count: abs(count - microbatches))[:2])
+        nearest = sorted(sorted(divisors(job.batch_size), key=lambda count: abs(count - microbatches))[:2])
         raise PlanError(
             f"{microbatches} microbatches do not divide the batch of {job.batch_size} rows; "
             f"use {' or '.join(map(str, nearest))}, or another batch size"

@@ -36,9 +36,9 @@ def _shapes(devices: int, hardware: Hardware) -> list[Shape]:
     islands = devices // island
     if island > _SMALL_ISLAND:
         return [(islands, *pair) for pair in _pairs(island, degrees)] or [(islands, island)]
-    inner = [_nearest([*_divisors(island), island], degree) for degree in degrees]
+    inner = [_nearest(divisors(island)[1:], degree) for degree in degrees]
     shapes: list[Shape] = [(devices // size, size) for size in inner]
-    if spans := _divisors(islands):
+    if spans := divisors(islands)[1:-1]:
         # For a model too wide for one island: an axis that joins a few of them.
         wide = [_nearest(spans, degree / island) for degree in degrees if degree > island]
         shapes += [(islands // span, span, island) for span in wide if span * island <= max(degrees)]
@@ -47,14 +47,13 @@ def _shapes(devices: int, hardware: Hardware) -> list[Shape]:
 
 def _pairs(devices: int, degrees: tuple[int, ...]) -> list[Shape]:
     """Within an island a x b serves for b x a, so the shorter axis always goes inside, where ranks are neighbours."""
-    divisors = _divisors(devices)
-    sizes = [_nearest(divisors, degree) for degree in degrees] if divisors else []
+    proper = divisors(devices)[1:-1]
+    sizes = [_nearest(proper, degree) for degree in degrees] if proper else []
     return [(max(size, devices // size), min(size, devices // size)) for size in sizes]
 
 
-def _divisors(count: int) -> list[int]:
-    """All but 1 and `count`."""
-    small = [size for size in range(2, math.isqrt(count) + 1) if count % size == 0]
+def divisors(count: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(count) + 1) if count % size == 0]
     return sorted({*small, *(count // size for size in small)})
 
 

@@ -7,11 +7,8 @@ import pytest
 import autopar as ap
 from benchmarks.published_layouts import GPT_175B, HARDWARE, WEAK_SCALING, Gpt, split_teraflops
 from tests.pipelines.checking import BATCH, LAYERS, check, error, layer, mesh_of, unrolled
+from tests.planning.helpers import f32
 from tests.workloads import FREE_LINKS
-
-
-def f32(*shape):
-    return jax.ShapeDtypeStruct(shape, "float32")
 
 
 def stack_loss(params, batch):
