@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,20 @@ def value_of(aval: Any, constant: Any = None) -> Value:
     if not isinstance(aval, jax.core.ShapedArray):
         return Value((), None)
     return Value(tuple(map(int, aval.shape)), aval.dtype, constant)
+
+
+def interpret(jaxpr: Any, inputs: Sequence[Value], apply: Callable[[Any, list[Value]], list[Value]]) -> list[Value]:
+    """The jaxpr's outputs, where `apply` gives the results of each equation from its operands."""
+    jaxpr, consts = compat.open_jaxpr(jaxpr)
+    values = {var: value_of(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Value]:
+        return [value_of(a.aval, a.val) if isinstance(a, core.Literal) else values[a] for a in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
 
 
 def import_block(jaxpr: Any, inputs: Sequence[Value], mesh: ProcessMesh, caller: Origin | None = None) -> Block:
@@ -83,19 +97,12 @@ class _Importer:
         self.rules: dict[Rule, Rule] = {}
 
     def inline(self, jaxpr: Any, inputs: Sequence[Value], caller: Origin | None, mark: Phase | None) -> list[Value]:
-        jaxpr, consts = compat.open_jaxpr(jaxpr)
-        values = {var: value_of(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Value]:
-            return [value_of(a.aval, a.val) if isinstance(a, core.Literal) else values[a] for a in atoms]
-
-        for eqn in jaxpr.eqns:
+        def add(eqn: Any, operands: list[Value]) -> list[Value]:
             names = eqn.source_info.name_stack
             origin = Origin(eqn.source_info.traceback, caller.name_stack + names if caller else names, caller)
-            outputs = self.equation(eqn, read(eqn.invars), origin, _mark(names, mark))
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return read(jaxpr.outvars)
+            return self.equation(eqn, operands, origin, _mark(names, mark))
+
+        return interpret(jaxpr, inputs, add)
 
     def equation(self, eqn: Any, inputs: list[Value], origin: Origin, mark: Phase | None) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params

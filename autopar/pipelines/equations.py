@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from autopar.graph import compat
-from autopar.graph.importing import value_of
+from autopar.graph.importing import interpret, value_of
 from autopar.graph.ir import Value
 from autopar.pipelines.marks import is_mark
 
@@ -41,24 +41,17 @@ class Equation:
 
 def flatten(jaxpr: Any, inputs: Sequence[Value], into: list[Equation]) -> list[Value]:
     """Appends the equations, opening each `jit` that has a place to cut in it. Returns the outputs."""
-    jaxpr, consts = compat.open_jaxpr(jaxpr)
-    values = {var: value_of(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
-    values.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Value]:
-        return [value_of(a.aval, a.val) if isinstance(a, core.Literal) else values[a] for a in atoms]
-
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
+    def add(eqn: Any, operands: list[Value]) -> list[Value]:
         if eqn.primitive.name in ("jit", "closed_call") and _can_be_cut(eqn):
-            outputs = flatten(compat.called_jaxpr(eqn.params), operands, into)
-        elif eqn.primitive.name in ("split", "unstack") and eqn.params["axis"] == 0:
-            outputs = flatten(jax.make_jaxpr(partial(_as_slices, eqn))(eqn.invars[0].aval), operands, into)
-        else:
-            outputs = [value_of(var.aval) for var in eqn.outvars]
-            into.append(Equation(partial(rebind, eqn, {}), operands, outputs, eqn, _rows_taken(eqn, operands)))
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+            return interpret(compat.called_jaxpr(eqn.params), operands, add)
+        if eqn.primitive.name in ("split", "unstack") and eqn.params["axis"] == 0:
+            return interpret(jax.make_jaxpr(partial(_as_slices, eqn))(eqn.invars[0].aval), operands, add)
+        outputs = [value_of(var.aval) for var in eqn.outvars]
+        into.append(Equation(partial(rebind, eqn, {}), operands, outputs, eqn, _rows_taken(eqn, operands)))
+        return outputs
+
+    return interpret(jaxpr, inputs, add)
 
 
 def _as_slices(eqn: Any, stack: Any) -> list[Any]:
