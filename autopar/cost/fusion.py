@@ -91,11 +91,9 @@ class Fusion:
                     self.stored.add(value)
                     sources[value], self._bytes_behind[value] = frozenset([value]), value.nbytes
                 else:
-                    # A slice reads only its part.
-                    sources[value], self._bytes_behind[value] = (
-                        roots,
-                        min(behind, value.nbytes) if op.is_view else behind,
-                    )
+                    # A slice reads only its part. A pin changes nothing, or pinned layouts would look cheaper.
+                    is_part = op.is_view and op.kind is not OpKind.PIN
+                    sources[value], self._bytes_behind[value] = roots, min(behind, value.nbytes) if is_part else behind
 
     def _demands(self, block: Block) -> tuple[set[Value], set[Value]]:
         """The values that must be in memory, and those that a matmul or a later pass would like to find there."""
