@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 import autopar as ap
+from autopar.keys import is_key
 from benchmarks.workloads import WORKLOADS
 from tests.workloads import FREE_LINKS
 
@@ -71,6 +72,8 @@ def assert_close(found, expected, tolerance=1e-5):
     """`found` may be a part of a pipeline's state."""
     leaves = jax.tree.leaves(found, is_leaf=lambda node: hasattr(node, "pieces"))
     for leaf, (path, wanted) in zip(leaves, jax.tree.leaves_with_path(expected), strict=True):
+        if is_key(wanted.dtype):
+            leaf, wanted = jax.random.key_data(leaf), jax.random.key_data(wanted)
         wanted = np.asarray(wanted, np.float64)
         slack = tolerance * np.abs(wanted).max(initial=1e-6)
         np.testing.assert_allclose(
