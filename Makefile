@@ -8,17 +8,19 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 TPU_VENV := $(VENV)/tpu
 OFFLINE ?= unshare --map-root-user --net
 
-.PHONY: demo test test-slow lint benchmark benchmark-tpu
+.PHONY: demo test test-slow test-exhaustive lint benchmark benchmark-tpu
 
 demo: $(INSTALLED)
 	$(BIN)/autopar demo
 
 test: $(INSTALLED)-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
-# pytest exits with 5 when it selects nothing, which is no failure here.
 test-slow: $(INSTALLED)-dev
-	$(PYTEST) -m slow || [ $$? -eq 5 ]
+	$(PYTEST) -m slow
+
+test-exhaustive: $(INSTALLED)-dev
+	$(PYTEST) -m exhaustive
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -46,7 +46,7 @@ def test_half_precision_does_not_overflow():
     assert bits(clipper()(np.full(4, 300, np.float16))) == bits((np.full(4, 0.5, np.float16), np.float32(600)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_thousand_bfloat16_leaves():
     grads = [np.ones(1, jnp.bfloat16)] * 1000
     assert_clipped(clipper()(grads), grads)

@@ -91,7 +91,7 @@ def test_like_stages_are_searched_once(monkeypatch):
     assert len(searches) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_eight_by_eight_ranks_first_for_162b():
     figures = split_teraflops(128, HARDWARE["preset"])
     assert max(figures, key=figures.get) == (8, 8)
@@ -105,7 +105,13 @@ def test_175b_gets_a_pipeline_that_beats_zero3():
     assert pipe.cost.seconds < 0.9 * GPT_175B.zero3_seconds(1536, 1536, HARDWARE["preset"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("run", WEAK_SCALING[:8], ids=lambda run: f"{run.gpus} GPUs")
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(run, marks=pytest.mark.slow if run.stages in (2, 8) else pytest.mark.exhaustive)
+        for run in WEAK_SCALING
+    ],
+    ids=lambda run: f"{run.gpus} GPUs",
+)
 def test_throughput_is_near_the_published(run):
     assert run.modelled(HARDWARE["preset"]) == pytest.approx(run.teraflops, rel=0.25)

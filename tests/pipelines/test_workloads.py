@@ -15,7 +15,14 @@ TENSOR_PARALLEL = {
     "gpt2": {"(qkv|up)/w": P(None, "mp"), "(out|down)/w": P("mp")},
     "llama": {"wq|wk|wv|gate|up": P(None, None, "mp"), "wo|down": P(None, "mp")},
 }
-QUICK = [("mlp", "2x2x2", "interleaved")]
+SCHEDULES = ("gpipe", "1f1b", "interleaved")
+
+
+def marks(model, mesh, schedule):
+    """CI runs a Latin square: each model on each mesh, and under each schedule."""
+    if (model + mesh) % 3 != schedule:
+        return pytest.mark.exhaustive
+    return () if (model, mesh) == (0, 2) else pytest.mark.slow
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,10 +44,10 @@ def shared_programs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "mesh", "schedule"),
     [
-        pytest.param(name, mesh, schedule, marks=() if (name, mesh, schedule) in QUICK else pytest.mark.slow)
-        for name in TENSOR_PARALLEL
-        for mesh in MESHES
-        for schedule in ("gpipe", "1f1b", "interleaved")
+        pytest.param(name, mesh, schedule, marks=marks(i, j, k))
+        for i, name in enumerate(TENSOR_PARALLEL)
+        for j, mesh in enumerate(MESHES)
+        for k, schedule in enumerate(SCHEDULES)
     ],
 )
 def test_three_steps_match_one_device(name, mesh, schedule):
