@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import jax.numpy as jnp
 
@@ -78,6 +78,7 @@ class Fusion:
 
     def _add(self, block: Block) -> None:
         needed, wanted = self._demands(block)
+        readers = _count_readers(block)
         self.stored.update(block.inputs)
         sources = self.sources
         sources.update((value, frozenset([value])) for value in block.inputs)
@@ -87,7 +88,9 @@ class Fusion:
             behind = sum(root.nbytes for root in roots)
             for value in op.outputs:
                 remade = self._into_matmuls and behind <= _CHEAP_TO_REMAKE * value.nbytes
-                if self._work(op) >= Work.REDUCE or value in needed or (value in wanted and not remade):
+                # Else each layer of a residual stream would be remade from all the layers before it.
+                shared = readers[value] > 1 and not op.is_view and _joins_several(value, roots)
+                if self._work(op) >= Work.REDUCE or value in needed or shared or (value in wanted and not remade):
                     self.stored.add(value)
                     sources[value], self._bytes_behind[value] = frozenset([value]), value.nbytes
                 else:
@@ -118,6 +121,19 @@ class Fusion:
             for value in op.inputs:
                 read_until[value] = max(read_until[value], last)
         return needed, wanted
+
+
+def _count_readers(block: Block) -> Counter[Value]:
+    """How many ops read each value, directly or through a change of shape."""
+    readers = Counter[Value]()
+    for op in reversed(block.ops):
+        for value in set(op.inputs):
+            readers[value] += readers[op.outputs[0]] if _only_reindexes(op) else 1
+    return readers
+
+
+def _joins_several(value: Value, roots: frozenset[Value]) -> bool:
+    return sum(root.nbytes >= value.nbytes for root in roots) > 1
 
 
 def _only_reindexes(op: Op) -> bool:
