@@ -74,7 +74,7 @@ def test_recurrent_weights_do_not_move_per_time_step(layout):
 @pytest.mark.parametrize(
     "name, limit",
     [
-        ("lstm", 5e9),
+        ("lstm", 4e9),
         ("accumulation", 2e9),
         pytest.param("encoder_decoder", 2.5e9, marks=pytest.mark.slow),
     ],
