@@ -27,10 +27,13 @@ class Fusion:
         self.stored: set[Value] = set()
         self.sources: dict[Value, frozenset[Value]] = {}  # the stored values that each one is made from
         self._bytes_behind: dict[Value, int] = {}  # the stored bytes that reading a value touches
+        self._looped: set[Op] = set()
         self._add(graph.body)
         for op in graph.body.walk():
             for body in op.bodies:
                 self._add(body)
+                if op.kind in (OpKind.SCAN, OpKind.WHILE):
+                    self._looped.update(body.walk())
 
     def traffic(self, op: Op) -> tuple[float, ...]:
         """How many times the op moves each operand and result through memory."""
@@ -62,7 +65,9 @@ class Fusion:
     def scratch_copies(self, op: Op) -> tuple[int, int]:
         """How many passing copies XLA:CPU makes of the op's first operand, and of its result."""
         if self._on_cpu and op.name == "random_bits":
-            return 0, 3  # the state of the generator's rounds
+            # Three hold the generator's rounds, and about two the other operands of a mask's reader, which XLA makes
+            # first. In a loop, two arrays of counters are made once and kept.
+            return 0, 7 if op in self._looped else 5
         if self._on_cpu and op.name == "dot_general":
             # The left operand is transposed unless its summed dimensions come last.
             summed, rank = tuple(op.params["dimension_numbers"][0][0]), len(op.inputs[0].shape)

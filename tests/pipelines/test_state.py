@@ -51,7 +51,7 @@ def resumed_losses(path, loss_fn, params, batch):
     ]
 
 
-@pytest.mark.parametrize("name", ["small", pytest.param("llama", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["small", pytest.param("llama", marks=pytest.mark.exhaustive)])
 def test_four_stages_resume_as_two_and_as_a_plain_plan(tmp_path, name):
     loss_fn, params, batch = (scanned, STACKED, BATCH) if name == "small" else model(name)
     expected = plain_steps(loss_fn, CLIPPED, params, batch, steps=4)[2][2:]
@@ -134,7 +134,7 @@ def train_and_save(path, sizes):
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"pp": 2, "dp": 2}, pytest.param({"dp": 2, "pp": 2}, marks=pytest.mark.slow)],
+    [{"pp": 2, "dp": 2}, pytest.param({"dp": 2, "pp": 2}, marks=pytest.mark.exhaustive)],
     ids=["a stage each", "half of each stage"],
 )
 def test_two_processes_match_one_device(tmp_path, sizes):

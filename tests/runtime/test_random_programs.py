@@ -89,7 +89,7 @@ def check_program(program, differentiate, shape, mesh, seed):
         yield measured.wire_bytes == pytest.approx(plan.cost.wire_bytes)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(24, marks=pytest.mark.exhaustive)])
 def test_random_programs(examples):
     exact = []
 

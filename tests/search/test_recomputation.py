@@ -60,7 +60,7 @@ def test_recomputing_gives_the_same_numbers_in_less_compiled_memory(fn):
     assert_close(tight(*arguments()), jax.jit(fn)(*arguments()))
     checked = tight.verify()
     assert checked.flops.ratio == 1
-    assert checked.peak_bytes.compiled <= limit
+    assert checked.peak_bytes.compiled <= min(limit, 1.05 * tight.cost.cautious_peak_bytes)
 
 
 def test_no_more_is_recomputed_than_the_limit_needs_and_the_plan_says_which():
@@ -119,8 +119,9 @@ def test_effects_are_not_repeated():
     assert len(seen) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("depth", Depth)
+@pytest.mark.parametrize(
+    "depth", [pytest.param(Depth.CHEAP, marks=pytest.mark.exhaustive), pytest.param(Depth.FULL, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["gpt2", "moe", "resnet"])
 def test_every_segment_of_a_workload_can_be_recomputed(name, depth):
     work = WORKLOADS[name]["tiny"]()
