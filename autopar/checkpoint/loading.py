@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ from autopar.checkpoint.placing import allocate, block_shape, cast_into, host_by
 from autopar.checkpoint.progress import progress
 from autopar.checkpoint.source import Source
 from autopar.checkpoint.targets import Rename, Request, by_stripe, match, renamed, whole
+from autopar.checkpoint.turns import in_turn
 from autopar.errors import CheckpointError
 from autopar.mesh.stripes import Stripes, is_stripes
 from autopar.units import in_bytes
@@ -89,13 +91,13 @@ def _read_all(source: Source, requests: Sequence[Request]) -> list[Any]:
         advance(size)
         return size
 
-    pool = ThreadPoolExecutor(_THREADS, "autopar-load")
+    pool, turn = ThreadPoolExecutor(_THREADS, "autopar-load"), threading.Lock()
     try:
         with progress("Loading", sum(map(host_bytes, requests))) as advance:
             for batch, size in _batches(requests):
                 while pending and ahead + size > _AHEAD_BYTES:
                     ahead -= place_oldest(advance)
-                pending.append((batch, size, pool.submit(_read_batch, source, batch)))
+                pending.append((batch, size, pool.submit(_read_batch, source, batch, turn)))
                 ahead += size
             while pending:
                 place_oldest(advance)
@@ -118,7 +120,7 @@ def _batches(requests: Iterable[Request]) -> Iterator[tuple[list[Request], int]]
         yield batch, total
 
 
-def _read_batch(source: Source, batch: Sequence[Request]) -> list[list[np.ndarray]]:
+def _read_batch(source: Source, batch: Sequence[Request], turn: threading.Lock) -> list[list[np.ndarray]]:
     try:
         buffers = allocate(batch)
     except MemoryError:
@@ -126,15 +128,20 @@ def _read_batch(source: Source, batch: Sequence[Request]) -> list[list[np.ndarra
             f"there is no memory for the {in_bytes(sum(map(host_bytes, batch)))} from {batch[0].path} on; "
             "load fewer leaves, or split them over more hosts"
         ) from None
-    for request, outs in zip(batch, buffers, strict=True):
-        if not outs or not outs[0].size:
-            continue
-        boxes = [shifted(box, request.origin) for box in request.boxes] if request.origin else request.boxes
-        if request.dtype == request.stored.dtype:
-            source.read(request.path, boxes, outs)
-            continue
-        blocks = [np.empty(block_shape(request), request.stored.dtype) for _ in outs]
-        source.read(request.path, boxes, blocks)
-        for out in reversed(outs):
-            cast_into(out, blocks.pop(), request.path)
+    with closing(in_turn(turn, [outs[0].nbytes if outs else 0 for outs in buffers])) as numbers:
+        for number in numbers:
+            _read_leaf(source, batch[number], buffers[number])
     return buffers
+
+
+def _read_leaf(source: Source, request: Request, outs: Sequence[np.ndarray]) -> None:
+    if not outs or not outs[0].size:
+        return
+    boxes = [shifted(box, request.origin) for box in request.boxes] if request.origin else request.boxes
+    if request.dtype == request.stored.dtype:
+        source.read(request.path, boxes, outs)
+        return
+    blocks = [np.empty(block_shape(request), request.stored.dtype) for _ in outs]
+    source.read(request.path, boxes, blocks)
+    for out in reversed(outs):
+        cast_into(out, blocks.pop(), request.path)
