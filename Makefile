@@ -17,7 +17,7 @@ test: $(INSTALLED)-dev
 	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: $(INSTALLED)-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
 
 test-exhaustive: $(INSTALLED)-dev
 	$(PYTEST) -m exhaustive

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.pipelines import SIZES, report_pipelines
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_schedule_is_set_beside_the_plan(capsys):
     report_pipelines(dict.fromkeys(SIZES, SIZES["tiny"]), {"1f1b": 1}, rounds=1)
     plan, piped = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:])

@@ -24,6 +24,7 @@ def in_this_process(monkeypatch):
     jax.config.update("jax_enable_compilation_cache", cached)
 
 
+@pytest.mark.slow
 def test_plans(capsys, monkeypatch):
     def with_two_recipes():
         work = MLP()

@@ -7,6 +7,7 @@ from autopar.cli.main import main
 from tests.cli.commands import printed_losses, run_python
 
 
+@pytest.mark.slow
 def test_the_demo_learns_as_one_device_does():
     done = run_python("-m", "autopar", "demo", "--steps", "25")
     assert done.returncode == 0, done.stdout + done.stderr

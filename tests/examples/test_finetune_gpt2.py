@@ -49,6 +49,7 @@ def test_the_forward_pass_is_numpys(prefix, tmp_path):
     np.testing.assert_allclose(logits, numpy_gpt2.logits(TINY, CHECKPOINT, tokens), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_tiny_model_from_a_folder(tmp_path):
     sentence = "A sentence that is as long as one row, so every batch is the same"
     (tmp_path / "text").write_text(sentence)

@@ -97,7 +97,7 @@ def test_eight_by_eight_ranks_first_for_162b():
     assert max(figures, key=figures.get) == (8, 8)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_175b_gets_a_pipeline_that_beats_zero3():
     """By less than was published, since the preset's ZeRO-3 uses all eight network cards of a node."""
     pipe = GPT_175B.pipeline(1536, HARDWARE["preset"], mesh=1536)

@@ -134,7 +134,10 @@ def train_and_save(path, sizes):
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"pp": 2, "dp": 2}, pytest.param({"dp": 2, "pp": 2}, marks=pytest.mark.exhaustive)],
+    [
+        pytest.param({"pp": 2, "dp": 2}, marks=pytest.mark.slow),
+        pytest.param({"dp": 2, "pp": 2}, marks=pytest.mark.exhaustive),
+    ],
     ids=["a stage each", "half of each stage"],
 )
 def test_two_processes_match_one_device(tmp_path, sizes):

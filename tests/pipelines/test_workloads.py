@@ -19,8 +19,8 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved")
 
 
 def marks(model, mesh, schedule):
-    """CI runs a Latin square: each model on each mesh, and under each schedule."""
-    if (model + mesh) % 3 != schedule:
+    """CI runs the MLP on each mesh and the others on 2x2x2, with the schedules in turn."""
+    if (model + mesh) % 3 != schedule or (model > 0 and mesh < 2):
         return pytest.mark.exhaustive
     return () if (model, mesh) == (0, 2) else pytest.mark.slow
 

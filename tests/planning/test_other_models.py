@@ -76,7 +76,7 @@ def test_recurrent_weights_do_not_move_per_time_step(layout):
     [
         ("lstm", 4e9),
         ("accumulation", 2e9),
-        pytest.param("encoder_decoder", 2.5e9, marks=pytest.mark.slow),
+        pytest.param("encoder_decoder", 2.5e9, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_tight_limit_is_met_at_some_cost_in_time(name, limit):

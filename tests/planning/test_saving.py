@@ -148,6 +148,7 @@ plan_workload(work, mesh=8, hardware="h100", memory_limit="3.2GB").save({!r})
 """
 
 
+@pytest.mark.slow
 def test_the_plan_is_the_same_under_any_hash_seed(tmp_path):
     for seed in ("1", "2"):
         run_python(SAVE.format(str(tmp_path / seed)), PYTHONHASHSEED=seed)

@@ -13,8 +13,8 @@ from tests.workloads import FREE_LINKS, plan_workload, run_python
 
 STEPS = 3
 MESHES = {"8": {"x": 8}, "2x4": {"x": 2, "y": 4}, "2x2x2": {"x": 2, "y": 2, "z": 2}}
-# Each workload runs on one mesh by default, and on the others with the slow tests.
-QUICK = {"mlp": "2x2x2", "gpt2": "2x4", "llama": "2x4", "moe": "2x2x2", "resnet": "8"}
+# The other pairs run with the slow tests.
+QUICK = {"mlp": "2x2x2", "gpt2": "2x4", "moe": "8"}
 
 
 def with_gradients(work):
@@ -68,7 +68,7 @@ def check_training(name, shape, caplog, **sizes):
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    [pytest.param(n, m, marks=() if QUICK[n] == m else pytest.mark.slow) for n in WORKLOADS for m in MESHES],
+    [pytest.param(n, m, marks=() if QUICK.get(n) == m else pytest.mark.slow) for n in WORKLOADS for m in MESHES],
 )
 def test_tiny_workloads_train_as_on_one_device(name, mesh, caplog):
     assert check_training(name, MESHES[mesh], caplog) <= 1 / 4

@@ -118,7 +118,7 @@ def price_recipe(work, recipe: Strategy):
     return ap.complete(step, *work.abstract_args(), mesh=mesh, hardware=REFERENCE, **options).cost
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_search_is_never_worse_than_a_recipe_that_fits(name):
     work = WORKLOADS[name]["real"]()

@@ -56,7 +56,7 @@ def test_the_plan_runs_on_the_devices_in_their_physical_order(monkeypatch, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hardware", [REFERENCE, "tpu-v5p", "h100"])
+@pytest.mark.parametrize("hardware", [REFERENCE, "tpu-v5p", pytest.param("h100", marks=pytest.mark.exhaustive)])
 def test_a_70b_model_plans_on_4096_absent_devices(hardware):
     work = WORKLOADS["llama"]["real"](layers=80, width=8192, hidden=28672, heads=64, batch=1024)
     plan = plan_workload(work, mesh=4096, hardware=hardware)
